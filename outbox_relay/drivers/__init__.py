@@ -1,0 +1,55 @@
+"""Runs one statement in the caller's transaction, whichever driver that belongs to.
+
+Each adapter is named after the package it serves and is imported only when that package's
+objects turn up, so no driver is a dependency.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from outbox_relay.drivers.contract import Adapter, Call, unsupported
+
+T = TypeVar("T")
+_PACKAGES = ("psycopg", "sqlalchemy", "django", "asyncpg", "psycopg2")
+
+
+def run_in_tx(tx: Any, call: Call[T]) -> T | Coroutine[Any, Any, T]:
+    adapter = _adapter_for(type(tx))  # type: ignore[arg-type]
+    run, is_async = adapter(tx)
+    if is_async:
+        return _run_async(run, call, _AwaitCheck(call.name))
+    with call.scope() as parameters:
+        return call.convert(run(call.statement, parameters))
+
+
+async def _run_async(run: Callable[..., Awaitable[str]], call: Call[T], check: "_AwaitCheck") -> T:
+    check.awaited = True
+    with call.scope() as parameters:
+        return call.convert(await run(call.statement, parameters))
+
+
+class _AwaitCheck:
+    """Python's own "never awaited" is a warning: shown once, and often filtered out."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.awaited = name, False
+
+    def __del__(self) -> None:
+        if not self.awaited:
+            logging.getLogger("outbox_relay").error(
+                "%s was called with an async connection and never awaited: it stored nothing",
+                self.name,
+                stack_info=True,
+            )
+
+
+@cache
+def _adapter_for(kind: type) -> Adapter:
+    for base in kind.__mro__:
+        if (package := base.__module__.partition(".")[0]) in _PACKAGES:
+            adapter: Adapter = import_module(f"{__name__}.{package}").bind
+            return adapter
+    raise unsupported(kind)

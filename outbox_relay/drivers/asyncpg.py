@@ -1,0 +1,19 @@
+from functools import partial
+from typing import Any
+
+import asyncpg
+
+from outbox_relay.drivers import contract
+from outbox_relay.drivers.contract import Binding, Parameters, Statement
+
+
+def bind(tx: Any) -> Binding:
+    if not isinstance(tx, asyncpg.Connection):  # a connection from a pool counts as one
+        raise contract.unsupported(type(tx))
+    return partial(_run, tx), True
+
+
+async def _run(conn: Any, statement: Statement, parameters: Parameters) -> Any:
+    if not conn.is_in_transaction():
+        raise contract.not_in_transaction("use `async with conn.transaction():`")
+    return await conn.fetchval(statement.numbered, *parameters)

@@ -1,0 +1,28 @@
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session, scoped_session
+
+from outbox_relay.drivers import contract
+from outbox_relay.drivers.contract import Binding, Parameters, Statement
+
+
+def bind(tx: Any) -> Binding:
+    if isinstance(tx, Connection | Session | scoped_session):
+        return partial(_run, tx), False
+    # By their methods, since importing the async classes needs greenlet.
+    if hasattr(tx, "session_factory"):
+        tx = tx()
+    if hasattr(tx, "run_sync"):
+        return partial(tx.run_sync, _run), True
+    raise contract.unsupported(type(tx))
+
+
+def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
+    conn = tx if isinstance(tx, Connection) else tx.connection()
+    if getattr(conn.connection.dbapi_connection, "autocommit", False):
+        raise contract.not_in_transaction("use an isolation_level other than AUTOCOMMIT")
+    numbered = conn.dialect.paramstyle == "numeric_dollar"
+    sql = statement.numbered if numbered else statement.percent
+    return conn.exec_driver_sql(sql, parameters).scalar_one()

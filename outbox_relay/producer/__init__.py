@@ -1,0 +1,1 @@
+"""Emitting events inside the application's transaction."""

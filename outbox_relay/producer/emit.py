@@ -1,0 +1,93 @@
+"""`emit_in_tx` and `emit_many_in_tx`: check the events, then send one statement."""
+
+import json
+from collections.abc import Coroutine, Iterable
+from datetime import datetime
+from functools import partial
+from typing import Any, overload
+from uuid import UUID
+
+from outbox_relay.drivers import run_in_tx
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.errors import InvalidEvent
+from outbox_relay.producer.new_event import COLUMNS, Label, NewEvent, to_columns
+from outbox_relay.producer.tracing import traced
+from outbox_relay.queries import load_queries
+
+_EMIT = Statement(load_queries("in_tx")["emit"])
+_EMIT_MANY = Statement(load_queries("in_tx")["emit_many"])
+_MOST_BATCH_BYTES = 256 * 1024 * 1024  # well within the gigabyte that Postgres allows a value
+
+
+@overload
+def emit_in_tx(  # type: ignore[overload-overlap]
+    tx: AsyncTx,
+    type: str,
+    payload: object,
+    *,
+    key: Label | None = None,
+    tenant: Label | None = None,
+    idempotency_key: Label | None = None,
+    deliver_at: datetime | None = None,
+) -> Coroutine[Any, Any, UUID]: ...
+@overload
+def emit_in_tx(
+    tx: object,
+    type: str,
+    payload: object,
+    *,
+    key: Label | None = None,
+    tenant: Label | None = None,
+    idempotency_key: Label | None = None,
+    deliver_at: datetime | None = None,
+) -> UUID: ...
+def emit_in_tx(
+    tx: object,
+    type: str,
+    payload: object,
+    *,
+    key: Label | None = None,
+    tenant: Label | None = None,
+    idempotency_key: Label | None = None,
+    deliver_at: datetime | None = None,
+) -> UUID | Coroutine[Any, Any, UUID]:
+    """Adds an event to the transaction open on `tx`, and returns its id. Await it if `tx` is async.
+
+    The event exists if and only if that transaction commits. Events with one tenant and `key`
+    are delivered in order. A repeated `idempotency_key` returns the first event's id.
+    """
+    columns = to_columns(type, payload, key, tenant, idempotency_key, deliver_at)
+    return run_in_tx(tx, Call("emit_in_tx", _EMIT, partial(traced, columns, type, 1), UUID))
+
+
+@overload
+def emit_many_in_tx(  # type: ignore[overload-overlap]
+    tx: AsyncTx, events: Iterable[NewEvent]
+) -> Coroutine[Any, Any, list[UUID]]: ...
+@overload
+def emit_many_in_tx(tx: object, events: Iterable[NewEvent]) -> list[UUID]: ...
+def emit_many_in_tx(
+    tx: object, events: Iterable[NewEvent]
+) -> list[UUID] | Coroutine[Any, Any, list[UUID]]:
+    """Like `emit_in_tx` for each event in turn, in one statement. Returns their ids, in order."""
+    rows = [_to_row(place, event) for place, event in enumerate(events)]
+    document = json.dumps(rows, ensure_ascii=False, check_circular=False)
+    if len(document) > _MOST_BATCH_BYTES:
+        raise InvalidEvent("the events come to over 256 MiB; split them between several calls")
+    types = {row["type"] for row in rows}
+    scope = partial(traced, (document,), types.pop() if len(types) == 1 else None, len(rows))
+    return run_in_tx(tx, Call("emit_many_in_tx", _EMIT_MANY, scope, _to_ids))
+
+
+def _to_row(place: int, event: NewEvent) -> dict[str, str]:
+    try:
+        if not isinstance(event, NewEvent):
+            raise InvalidEvent(f"expected a NewEvent, not {type(event).__name__}")
+        values = zip(COLUMNS, event.to_columns(), strict=True)
+    except InvalidEvent as error:
+        raise InvalidEvent(f"events[{place}]: {error}") from None
+    return {column: value for column, value in values if value is not None}
+
+
+def _to_ids(text: str) -> list[UUID]:
+    return [UUID(event_id) for event_id in text.split()]

@@ -1,0 +1,22 @@
+"""Reads the statements in `sql/queries`, each of which follows a `-- name:` line."""
+
+import re
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+SQL_DIRECTORY = Path(import_module("outbox_relay.sql").__path__[0])
+
+
+@cache
+def load_queries(job: str) -> dict[str, str]:
+    text = (SQL_DIRECTORY / "queries" / f"{job}.sql").read_text(encoding="utf-8")
+    _, *parts = re.split(r"^-- name: (\w+)\n", text, flags=re.MULTILINE)
+    return {
+        name: strip_comments(body).removesuffix(";")
+        for name, body in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def strip_comments(sql: str) -> str:
+    return re.sub(r"^ *--.*\n", "", sql, flags=re.MULTILINE).strip()

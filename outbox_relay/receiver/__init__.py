@@ -1,0 +1,1 @@
+"""The receiving side: check the signature, then apply the event once."""

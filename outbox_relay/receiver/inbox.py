@@ -1,0 +1,33 @@
+"""`receive_in_tx`: turns at-least-once delivery into exactly-once effects."""
+
+from collections.abc import Coroutine
+from contextlib import nullcontext
+from typing import Any, overload
+
+from outbox_relay.drivers import run_in_tx
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.errors import InvalidInput
+from outbox_relay.producer.new_event import Label, label_text
+from outbox_relay.queries import load_queries
+
+_RECEIVE = Statement(load_queries("in_tx")["receive"])
+
+
+@overload
+def receive_in_tx(  # type: ignore[overload-overlap]
+    tx: AsyncTx, consumer: str, message_id: Label
+) -> Coroutine[Any, Any, bool]: ...
+@overload
+def receive_in_tx(tx: object, consumer: str, message_id: Label) -> bool: ...
+def receive_in_tx(tx: object, consumer: str, message_id: Label) -> bool | Coroutine[Any, Any, bool]:
+    """True the first time that `consumer` sees this message. Await it if `tx` is async.
+
+    Make the message's changes in the same transaction, and only if this is true. A concurrent
+    repeat waits to see whether the first commits.
+    """
+    parameters = (
+        label_text("consumer", consumer, InvalidInput),
+        label_text("message_id", message_id, InvalidInput),
+    )
+    call = Call("receive_in_tx", _RECEIVE, lambda: nullcontext(parameters), lambda n: n == "1")
+    return run_in_tx(tx, call)

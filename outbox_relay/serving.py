@@ -1,0 +1,30 @@
+"""Runs an aiohttp application on an address."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from ssl import SSLContext
+
+from aiohttp import web
+
+from outbox_relay.errors import OutboxError
+from outbox_relay.settings import Address
+
+
+@asynccontextmanager
+async def serve(
+    app: web.Application, address: Address, tls: SSLContext | None = None
+) -> AsyncIterator[str]:
+    """Yields the base URL, which holds the real port if port 0 was asked for."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *address, ssl_context=tls, backlog=1024).start()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise OutboxError(f"cannot listen on {address.host}:{address.port}: {reason}") from None
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,122 @@
+"""Settings, from keyword arguments or `OUTBOX_…` environment variables."""
+
+import re
+from datetime import timedelta
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated, Any, NamedTuple
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from outbox_relay.errors import InvalidInput
+from outbox_relay.times import parse_duration
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def parse_address(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(?:\[(.+)\]|([^:/\s]*)):(\d{1,5})", value.strip())
+    if not match or int(match[3]) > 65535:
+        raise InvalidInput("write the address as host:port")
+    return Address(match[1] or match[2] or "0.0.0.0", int(match[3]))
+
+
+def parse_database_url(url: str) -> str:
+    url = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql://", url.strip(), flags=re.IGNORECASE)
+    try:
+        conninfo_to_dict(url)
+    except psycopg.ProgrammingError:
+        # libpq's own message would quote the password.
+        raise InvalidInput("write it as postgresql://user:password@host:port/database") from None
+    return url
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _check_keys(keys: str) -> str:
+    if not split_commas(keys) or not all(
+        re.fullmatch("[0-9a-fA-F]{64}", key) for key in split_commas(keys)
+    ):
+        raise InvalidInput("a key is 64 hex digits; `outbox-relay keygen` makes one")
+    return keys
+
+
+def _at_least(least: str) -> AfterValidator:
+    def check(duration: timedelta) -> timedelta:
+        if duration < parse_duration(least):
+            raise InvalidInput(f"must be at least {least}")
+        return duration
+
+    return AfterValidator(check)
+
+
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+Wait = Annotated[Duration, _at_least("1ms")]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+DatabaseUrl = Annotated[str, AfterValidator(parse_database_url)]
+Network = Annotated[IPv4Network | IPv6Network, BeforeValidator(lambda v: ip_network(v, False))]
+_SCHEDULE = tuple(map(parse_duration, split_commas("2s,4s,8s,16s,1m,5m,30m,1h,3h,6h,12h,24h")))
+
+
+class Settings(BaseSettings):
+    """See docs/reference/settings.md. A bad value raises `InvalidInput`, which names it."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="OUTBOX_", env_ignore_empty=True, frozen=True, str_strip_whitespace=True
+    )
+
+    database_url: DatabaseUrl = Field(repr=False)
+    listen_url: DatabaseUrl | None = Field(default=None, repr=False)
+    encryption_key: Annotated[str, AfterValidator(_check_keys)] | None = Field(None, repr=False)
+    allow_networks: Annotated[tuple[Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
+    tick: Wait = timedelta(seconds=3)
+    claim_size: Annotated[int, Field(ge=1, le=10_000)] = 500
+    lease: Annotated[Duration, _at_least("500ms")] = timedelta(seconds=10)
+    retry_schedule: Annotated[
+        tuple[Duration, ...], NoDecode, BeforeValidator(split_commas), Field(min_length=1)
+    ] = _SCHEDULE
+    max_attempts: Count = 14
+    connect_timeout: Wait = timedelta(seconds=5)
+    total_timeout: Wait = timedelta(seconds=10)
+    max_concurrent_per_host: Count = 32
+    max_concurrent_deliveries: Count = 512
+    failure_threshold: Count = 10
+    disable_after: Duration = timedelta(days=3)
+    payload_size_cap: Count = 262_144
+    retention: Duration = timedelta(days=7)
+    metrics_address: Annotated[Address | None, NoDecode, BeforeValidator(parse_address)] = None
+    admin_token: str | None = Field(default=None, repr=False, min_length=1)
+    trace_url: Annotated[str, Field(pattern=r"^https?://.*\{trace_id\}")] | None = None
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = f"OUTBOX_{str(first['loc'][0]).upper()}"
+            if first["type"] == "missing":
+                raise InvalidInput(f"{name} is not set") from None
+            raise InvalidInput(f"{name}: {first['msg'].removeprefix('Value error, ')}") from None
+
+    def encryption_keys(self) -> list[bytes]:
+        """Newest first. Only what reads or writes secrets needs them."""
+        if self.encryption_key is None:
+            raise InvalidInput("OUTBOX_ENCRYPTION_KEY is not set; `outbox-relay keygen` makes one")
+        return [bytes.fromhex(key) for key in split_commas(self.encryption_key)]
+
+
+def resolve_settings(settings: Settings | None, overrides: dict[str, Any]) -> Settings:
+    if settings is None:
+        return Settings(**overrides)
+    return Settings(**dict(settings) | overrides) if overrides else settings

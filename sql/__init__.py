@@ -1,0 +1,1 @@
+"""The project's SQL, shipped inside the package as `outbox_relay.sql`."""

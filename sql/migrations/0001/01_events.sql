@@ -1,0 +1,189 @@
+-- What producers write.
+
+create schema if not exists outbox;
+
+create table outbox.migrations (
+    version integer primary key,
+    applied_at timestamptz not null default now()
+);
+
+-- Domains, because a table's CHECK or NOT NULL prints the refused row, payload and all.
+create domain outbox.event_type as text collate "C"
+    constraint "type is 1 to 255 of A-Za-z0-9_.:/-" check (
+        value is not null and octet_length(value) between 1 and 255
+        and value !~ '[^A-Za-z0-9_.:/-]'
+    );
+
+create domain outbox.payload as json
+    constraint "payload is JSON of at most 8 MiB" check (
+        value is not null and octet_length(value::text) <= 8388608
+    );
+
+create domain outbox.label as text collate "C"
+    constraint "a key is 1 to 255 bytes" check (octet_length(value) between 1 and 255);
+
+create domain outbox.tenant as text collate "C"
+    constraint "tenant is 1 to 255 bytes, and not *" check (
+        octet_length(value) between 1 and 255 and value <> '*'
+    );
+
+create domain outbox.moment as timestamptz
+    constraint "a time lies in the years 1 to 9999" check (
+        value between '0001-01-02 00:00+00' and '9999-12-31 00:00+00'
+    );
+
+-- A version 7 UUID: new ids land together in the index.
+create function outbox.new_id() returns uuid language sql volatile
+return encode(set_bit(set_bit(overlay(
+    uuid_send(gen_random_uuid())
+    placing substring(int8send((date_part('epoch', clock_timestamp()) * 1000)::bigint) from 3)
+    from 1 for 6
+), 52, 1), 53, 1), 'hex')::uuid;
+
+-- The payload is json, not jsonb, so receivers get the very text that was stored.
+create table outbox.events (
+    id uuid not null default outbox.new_id() unique,
+    seq bigint generated always as identity primary key,
+    type outbox.event_type,
+    payload outbox.payload,
+    key outbox.label,
+    tenant outbox.tenant,
+    idempotency_key outbox.label,
+    deliver_at outbox.moment,
+    traceparent text,
+    tracestate text,
+    created_at outbox.moment not null default clock_timestamp()
+);
+
+create unique index events_idempotency on outbox.events (idempotency_key, type, coalesce(tenant, ''))
+    where idempotency_key is not null;
+
+create index events_by_key on outbox.events (key, seq) where key is not null;
+
+create index events_by_tenant on outbox.events (tenant, seq) where tenant is not null;
+
+create index events_by_type on outbox.events (type, seq);
+
+-- Transactions commit out of sequence order, so a cursor would skip events. A table cannot.
+create table outbox.unrouted (
+    event_seq bigint primary key,
+    size integer not null,
+    wakes boolean not null -- true for one row a statement
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_truncate = off);
+
+create function outbox.note_new_events() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    insert into outbox.unrouted
+    select seq, octet_length(payload::text), row_number() over () = 1 from added;
+    return null;
+end $$;
+
+create trigger note_new_events after insert on outbox.events
+    referencing new table as added for each statement execute function outbox.note_new_events();
+
+create function outbox.refuse_reserved_type() returns trigger language plpgsql as $$
+begin
+    if current_setting('outbox.announcing', true) is distinct from 'on' then
+        raise check_violation using message = 'event types under "outbox." are reserved';
+    end if;
+    return null;
+end $$;
+
+create trigger refuse_reserved_type after insert on outbox.events
+    for each row when (starts_with(new.type, 'outbox.'))
+    execute function outbox.refuse_reserved_type();
+
+-- NOTIFY makes producers commit one by one, so it is sent only while a relay sleeps.
+-- A sleeping relay holds this lock. If the producer gets it instead, no relay can fall asleep
+-- before this commit ends, so no wake-up is lost. Deferred, so that it is held only that long.
+create function outbox.wake_relay() returns trigger language plpgsql as $$
+begin
+    if lower(coalesce(current_setting('outbox.notify', true), '')) not in ('off', 'false', 'no', '0') then
+        if not pg_try_advisory_xact_lock_shared(1869968482, 1) then
+            notify outbox;
+        end if;
+    end if;
+    return null;
+end $$;
+
+create constraint trigger wake_relay after insert on outbox.unrouted
+    deferrable initially deferred for each row when (new.wakes)
+    execute function outbox.wake_relay();
+
+-- True if producers will notify from now on: this session holds the lock, or another relay does.
+create function outbox.try_to_sleep() returns boolean language sql
+return pg_try_advisory_lock(1869968482, 1) or not pg_try_advisory_xact_lock_shared(1869968482, 1);
+
+-- `payload` may be json, jsonb or JSON text.
+create function outbox.emit(
+    type text, payload anycompatible, key text = null, tenant text = null,
+    idempotency_key text = null, deliver_at timestamptz = null,
+    traceparent text = null, tracestate text = null
+) returns uuid language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_column
+declare
+    event_id uuid := outbox.new_id();
+    body json;
+begin
+    -- Any other type could bring its own cast, which would run with this function's rights.
+    if pg_typeof(payload) not in ('text'::regtype, 'json'::regtype, 'jsonb'::regtype,
+                                  'varchar'::regtype, 'outbox.payload'::regtype) then
+        raise datatype_mismatch using message = 'payload must be json, jsonb or JSON text';
+    end if;
+    body := payload;
+    if idempotency_key is null then
+        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        values (event_id, emit.type, body, emit.key, emit.tenant, emit.deliver_at,
+                emit.traceparent, emit.tracestate);
+        return event_id;
+    end if;
+    -- Goes round again only if the first event is pruned between the two statements.
+    loop
+        insert into outbox.events
+            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate)
+        values (emit.type, body, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
+                emit.traceparent, emit.tracestate)
+        on conflict (idempotency_key, type, coalesce(tenant, '')) where idempotency_key is not null
+        do nothing returning id into event_id;
+        exit when found;
+        select e.id into event_id from outbox.events e
+        where e.idempotency_key = emit.idempotency_key collate "C" and e.type = emit.type collate "C"
+          and coalesce(e.tenant, '') = coalesce(emit.tenant, '') collate "C";
+        exit when found;
+    end loop;
+    return event_id;
+end $$;
+
+create type outbox.new_event as (
+    type text, payload text, key text, tenant text, idempotency_key text, deliver_at timestamptz
+);
+
+-- `events` is a JSON array of outbox.new_event. Returns their ids, in order.
+create function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
+returns uuid[] language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    batch outbox.new_event[] := array(
+        select e from json_populate_recordset(null::outbox.new_event, events) e
+    );
+    ids uuid[];
+begin
+    if exists (select from unnest(batch) e where e.idempotency_key is not null) then
+        return array(
+            select outbox.emit(e.type, e.payload, e.key, e.tenant, e.idempotency_key, e.deliver_at,
+                               traceparent, tracestate)
+            from unnest(batch) e
+        );
+    end if;
+    with added as (
+        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        select e.type, e.payload::json, e.key, e.tenant, e.deliver_at,
+               emit_many.traceparent, emit_many.tracestate
+        from unnest(batch) e
+        returning id, seq
+    )
+    select coalesce(array_agg(id order by seq), '{}') into ids from added;
+    return ids;
+end $$;
+
+revoke execute on function outbox.emit, outbox.emit_many, outbox.note_new_events from public;

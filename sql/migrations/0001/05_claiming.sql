@@ -1,0 +1,321 @@
+-- From pending deliveries to a relay's hands.
+
+-- `floor` is a due time, in seconds since 1970, below which the relay expects nothing. It keeps
+-- scans off the dead rows that an old snapshot preserves. Sweeps lower it when it is wrong.
+create type outbox.want as (subscription integer, count integer, bytes integer, floor double precision);
+
+create type outbox.poll_request as (
+    relay uuid,
+    token bigint,
+    lease interval,
+    timeout interval,
+    size_cap integer,
+    handlers text[],
+    routing_floor bigint,
+    wants outbox.want[],
+    large_bytes integer, -- room for large payloads, over all subscriptions
+    first_want outbox.want, -- in requests, for a subscription that routing has just given work
+    declined integer[] -- subscriptions that get no such first claim
+);
+
+create function outbox.can_serve(url text, handlers text[]) returns boolean language sql immutable
+return starts_with(url, 'http') or substr(url, 9) = any(handlers);
+
+create function outbox.is_free(lease_until timestamptz) returns boolean language sql stable
+return lease_until is null or lease_until < now();
+
+create function outbox.take_throttle(s outbox.subscriptions, request outbox.poll_request)
+returns boolean language plpgsql as $$
+begin
+    if not pg_try_advisory_xact_lock(1869968483, s.number) then
+        return false;
+    end if;
+    insert into outbox.throttles as t
+    values (s.number, request.relay, clock_timestamp() + request.lease,
+            make_interval(secs => coalesce(1 / s.rate_limit, 0)))
+    on conflict (subscription) do update set relay = excluded.relay, until = excluded.until, gap = excluded.gap
+    where t.relay = excluded.relay or t.until + t.gap < now();
+    return found;
+end $$;
+
+-- The one delivery that may try an open circuit now. An untried one goes first, so that a few
+-- bad events cannot keep the circuit open.
+create function outbox.pick_probe(s outbox.subscriptions, request outbox.poll_request)
+returns tid[] language plpgsql as $$
+declare
+    probe tid;
+    untried_only boolean;
+begin
+    perform from outbox.subscriptions where number = s.number and probe_at <= now()
+    for no key update skip locked;
+    if not found then
+        return '{}';
+    end if;
+    foreach untried_only in array array[true, false] loop
+        select ctid into probe from outbox.pending
+        where subscription = s.number and due <= now() and outbox.is_free(lease_until)
+          and (attempts = 0 or not untried_only)
+        order by due limit 1 for update skip locked;
+        if found then
+            update outbox.subscriptions
+            set probes = probes + 1, probe_at = now() + coalesce(s.timeout, request.timeout) + '1 second'
+            where number = s.number;
+            return array[probe];
+        end if;
+    end loop;
+    return '{}';
+end $$;
+
+-- In a batch, each head brings the events that wait behind it. Holding the head holds the lane.
+create function outbox.with_followers(heads tid[], wants outbox.want[], request outbox.poll_request)
+returns tid[] language plpgsql as $$
+begin
+    return array(
+        with head as materialized (
+            select h.row, h.place, p.*, count(*) over (partition by p.subscription) as heads
+            from unnest(heads) with ordinality h (row, place),
+            lateral (select subscription, lane, position, alone from outbox.pending where ctid = h.row offset 0) p
+        )
+        select run.row from head join unnest(wants) w using (subscription),
+        lateral (
+            select head.row, head.position
+            union all
+            select row, position from (
+                select row, position, bool_or(alone) over so_far as broken, sum(size) over so_far as bytes
+                from (
+                    select p.ctid as row, p.position, p.alone, p.size from outbox.pending p
+                    where p.subscription = head.subscription and p.lane = head.lane
+                      and p.position > head.position and head.lane is not null and not head.alone
+                    order by p.position
+                    limit greatest(0, least(w.count / head.heads, (
+                        select batch_size from outbox.subscriptions where number = head.subscription
+                    )) - 1)
+                ) behind window so_far as (order by position)
+            ) counted where not broken and bytes <= least(request.size_cap, w.bytes / head.heads)
+        ) run
+        order by head.place, run.position
+    );
+end $$;
+
+-- Locks the rows to lease, in the order to send them.
+create function outbox.pick(wants outbox.want[], request outbox.poll_request) returns tid[]
+language plpgsql as $$
+declare
+    large constant integer := 16384;
+    want record;
+    open_wants outbox.want[] := '{}';
+    batching boolean := false;
+    probes tid[] := '{}';
+    picked tid[];
+begin
+    for want in
+        select w, s.number, s.batch_size, s.probe_at is not null as probing,
+               s.rate_limit is not null or s.max_in_flight is not null as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight) > 0 then s.whole end as s
+        from unnest(wants) w,
+        lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
+        where s.active and outbox.can_serve(s.url, request.handlers)
+    loop
+        if want.limited then
+            continue when not outbox.take_throttle(want.s, request);
+        end if;
+        if want.probing then
+            probes := probes || outbox.pick_probe(want.s, request);
+        else
+            open_wants := array_append(open_wants, want.w);
+            batching := batching or want.batch_size > 1;
+        end if;
+    end loop;
+
+    picked := array(
+        select row from (
+            select row, size, sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
+            from unnest(open_wants) w,
+            lateral (
+                select row, size, sum(size) over (rows unbounded preceding) as bytes from (
+                    select ctid as row, size from outbox.pending
+                    where subscription = w.subscription
+                      and due >= to_timestamp(w.floor) and due <= now() and outbox.is_free(lease_until)
+                    order by due limit w.count for update skip locked
+                ) oldest
+            ) p where p.bytes - p.size < w.bytes
+        ) fitting where size <= large or large_bytes - size < request.large_bytes
+    );
+    if batching then
+        picked := outbox.with_followers(picked, open_wants, request);
+    end if;
+    return probes || picked;
+end $$;
+
+-- Payloads travel beside the JSON, as bytes, so that nothing parses them.
+create function outbox.lease(picked tid[], request outbox.poll_request, out deliveries text, out payloads bytea[])
+language plpgsql as $$
+begin
+    with leased as (
+        update outbox.pending p
+        set lease = request.token, lease_until = clock_timestamp() + request.lease,
+            size_cap = coalesce(p.size_cap, request.size_cap)
+        from unnest(picked) with ordinality chosen (row, place) where p.ctid = chosen.row
+        returning p.*, chosen.place
+    )
+    select json_agg(json_build_array(
+               p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
+               to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+               date_part('epoch', now() - greatest(e.created_at, e.deliver_at)),
+               left(e.traceparent, 256), left(e.tracestate, 513), p.attempts, p.chunks_sent, p.size_cap,
+               p.alone, p.unreadable, p.due is null
+           )),
+           array_agg(convert_to(e.payload::text, 'UTF8'))
+    into deliveries, payloads
+    from (select * from leased order by place) p,
+    lateral (select * from outbox.events where seq = p.event_seq offset 0) e;
+end $$;
+
+create type outbox.prospect as (
+    subscription integer,
+    version integer, -- null if it was deleted
+    wait double precision, -- seconds until this relay could claim; null if there is nothing for it
+    floor double precision
+);
+
+create function outbox.prospects(wants outbox.want[], relay_id uuid, handlers text[])
+returns outbox.prospect[] language plpgsql as $$
+begin
+    return array(
+        select (
+            w.subscription, s.version,
+            case when next.due is not null then date_part('epoch', greatest(
+                next.due, s.probe_at, now(),
+                (select until + gap from outbox.throttles t
+                 where t.subscription = w.subscription and t.relay <> relay_id and s.limited)
+            ) - now()) end,
+            -- The margin is for transactions that have chosen a due time and not yet committed.
+            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001
+        )::outbox.prospect
+        from unnest(wants) w
+        left join lateral (
+            select version, probe_at, active and outbox.can_serve(url, handlers) as served,
+                   rate_limit is not null or max_in_flight is not null as limited
+            from outbox.subscriptions where number = w.subscription offset 0
+        ) s on true
+        left join lateral (
+            select due from outbox.pending
+            where s.served and subscription = w.subscription and due >= to_timestamp(w.floor)
+              and outbox.is_free(lease_until)
+            order by due limit 1
+        ) next on true
+    );
+end $$;
+
+-- Adds the subscriptions that routing has just given work to what the relay asked for.
+create function outbox.widen_wants(request outbox.poll_request, routed integer[], since double precision)
+returns outbox.want[] language plpgsql as $$
+begin
+    return array(
+        select (w.subscription, w.count, w.bytes, least(w.floor, since))::outbox.want
+        from unnest(request.wants) w
+    ) || array(
+        select (
+            fresh.number,
+            case when fresh.number <> all(request.declined) and row_number() over () <= 32
+                 then (request.first_want).count * (select batch_size from outbox.subscriptions s where s.number = fresh.number)
+                 else 0 end,
+            (request.first_want).bytes, since
+        )::outbox.want
+        from (select unnest(routed) except select subscription from unnest(request.wants)) fresh (number)
+    );
+end $$;
+
+-- Tells the other relays of work that this one has routed and not taken.
+create function outbox.offer_left_over(relay_id uuid, routed integer[], since double precision)
+returns void language plpgsql as $$
+declare
+    most constant integer := 500; -- a notification holds 8,000 bytes
+    left_over constant integer[] := array(
+        select number from unnest(routed) number
+        where (select true from outbox.pending
+               where subscription = number and due >= to_timestamp(since) and lease is null
+               order by due limit 1)
+        limit most + 1
+    );
+begin
+    if cardinality(left_over) > most then
+        perform outbox.ask_for_sweep();
+    elsif cardinality(left_over) > 0 then
+        perform pg_notify('outbox', json_build_array(relay_id, since, left_over)::text);
+    end if;
+end $$;
+
+-- A relay's whole turn, in one round trip: route, claim, and learn when to come back.
+create procedure outbox.poll(
+    request_json json, inout report text = null, inout deliveries text = null, inout payloads bytea[] = null
+) language plpgsql as $$
+declare
+    request constant outbox.poll_request := json_populate_record(null::outbox.poll_request, request_json);
+    since constant double precision := date_part('epoch', now()) - 0.00001;
+    wants outbox.want[] := request.wants;
+    routed record;
+    recovered_at timestamptz;
+    picked tid[];
+    prospects outbox.prospect[];
+begin
+    call outbox.begin_read_committed();
+    routed := outbox.route(request.routing_floor);
+    if routed.busy then
+        set local synchronous_commit = off;
+        commit;
+        set transaction isolation level read committed;
+        wants := outbox.widen_wants(request, routed.subscriptions, since);
+    end if;
+
+    if cardinality(wants) > 0 then
+        set local synchronous_commit = off;
+        select noticed_at into recovered_at from outbox.recovery;
+        if not found then
+            insert into outbox.recovery values (true, now()) on conflict do nothing;
+        elsif recovered_at < now() - request.lease then
+            picked := outbox.pick(array(select w from unnest(wants) w where w.count > 0), request);
+        end if;
+        if cardinality(picked) > 0 then
+            select * into deliveries, payloads from outbox.lease(picked, request);
+        end if;
+        prospects := outbox.prospects(wants, request.relay, request.handlers);
+    end if;
+
+    if routed.busy then
+        perform outbox.offer_left_over(request.relay, routed.subscriptions, since);
+    end if;
+    commit;
+    report := json_build_array(routed.busy, routed.unmatched, prospects);
+end $$;
+
+-- Extends the leases that still stand, and returns their places in `leases`, counted from 0.
+create procedure outbox.renew(relay_id uuid, duration interval, leases json, inout renewed integer[] = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    renewed := outbox.extend_leases(relay_id, duration, leases);
+    commit;
+end $$;
+
+create function outbox.extend_leases(relay_id uuid, duration interval, leases json) returns integer[]
+language plpgsql as $$
+declare
+    rows tid[];
+    places integer[];
+    subscriptions integer[];
+begin
+    select array_agg(p.ctid), array_agg(l.place - 1), array_agg(distinct p.subscription)
+    into rows, places, subscriptions
+    from json_array_elements(leases) with ordinality l (lease, place),
+    lateral (
+        select ctid, subscription from outbox.pending
+        where event_seq = (l.lease ->> 0)::bigint and subscription = (l.lease ->> 1)::integer
+          and lease = (l.lease ->> 2)::bigint
+        for update skip locked
+    ) p;
+    update outbox.pending set lease_until = clock_timestamp() + duration where ctid = any(rows);
+    update outbox.throttles set until = clock_timestamp() + duration
+    where subscription = any(subscriptions) and relay = relay_id;
+    return coalesce(places, '{}');
+end $$;

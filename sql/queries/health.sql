@@ -1,0 +1,49 @@
+-- name: unrouted
+select count(*) as count,
+       (select date_part('epoch', now() - created_at) from outbox.events
+        where seq = (select min(event_seq) from outbox.unrouted)) as oldest_seconds
+from outbox.unrouted;
+
+-- name: rates
+select coalesce(sum(delivered) / 60, 0)::float8 as delivered_per_second,
+       coalesce(sum(failed) / 60, 0)::float8 as failed_per_second,
+       sum(latency_sum) / nullif(sum(delivered), 0)::float8 as mean_latency_seconds
+from outbox.tallies where at > now() - interval '1 minute';
+
+-- name: relays
+select id, host, pid, version, handlers, listening, started_at from outbox.live_relays order by started_at;
+
+-- name: history
+select step as at, coalesce(sum(t.delivered), 0)::bigint as delivered, coalesce(sum(t.failed), 0)::bigint as failed,
+       sum(t.latency_sum) / nullif(sum(t.delivered), 0)::float8 as mean_latency_seconds
+from generate_series(date_bin(%(step)s, now(), 'epoch') - 59 * %(step)s, now(), %(step)s) step
+left join outbox.tallies t on t.at >= step and t.at < step + %(step)s
+group by step order by step;
+
+-- name: unserved_handlers
+select distinct substr(url, 9) as name from outbox.subscriptions s
+where active and starts_with(url, 'handler')
+  and not exists (select from outbox.live_relays r where outbox.can_serve(s.url, r.handlers));
+
+-- name: vacuum_blockers
+-- Another role's start time is hidden, so the age of its snapshot counts too.
+select 'process ' || pid || ' (' || concat_ws(', ', usename, nullif(application_name, '')) || ')' as who,
+       'select pg_terminate_backend(' || pid || ')' as mend
+from pg_stat_activity
+where pid <> pg_backend_pid() and datname = current_database() and backend_type is distinct from 'autovacuum worker'
+  and num_nonnulls(backend_xmin, backend_xid) > 0
+  and (xact_start < now() - %(older_than)s or (xact_start is null and age(coalesce(backend_xmin, backend_xid)) > 100000))
+union all
+select 'the prepared transaction ' || quote_literal(gid), 'commit or rollback prepared ' || quote_literal(gid)
+from pg_prepared_xacts where prepared < now() - %(older_than)s
+union all
+select 'the replication slot ' || slot_name, 'select pg_drop_replication_slot(' || quote_literal(slot_name) || ')'
+from pg_replication_slots where age(xmin) > 1000000;
+
+-- name: notify_queue
+select pg_notification_queue_usage() as usage;
+
+-- name: prune_inbox
+delete from outbox.inbox where ctid = any(array(
+    select ctid from outbox.inbox where received_at < now() - %(older_than)s limit 5000
+));

@@ -1,0 +1,25 @@
+-- name: plain_rows
+select id, name, version, url, secret, secret_is_text, headers, old_secrets
+from outbox.subscriptions where needs_sealing;
+
+-- name: all_rows
+select id, name, version, url, secret, secret_is_text, headers, old_secrets from outbox.subscriptions;
+
+-- name: store
+update outbox.subscriptions
+set url = %(url)s, secret = %(secret)s, headers = %(headers)s, old_secrets = %(old_secrets)s
+where id = (select id from outbox.subscriptions where id = %(id)s and version = %(version)s
+            for no key update skip locked);
+
+-- name: lock_keys
+set local idle_in_transaction_session_timeout = '5s';
+select pg_advisory_xact_lock(1869968482, 4);
+
+-- name: known_keys
+select fingerprint from outbox.known_keys;
+
+-- name: add_keys
+insert into outbox.known_keys select unnest(%s::text[]) on conflict do nothing;
+
+-- name: keep_only_key
+delete from outbox.known_keys where fingerprint <> %s;

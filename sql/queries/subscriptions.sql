@@ -1,0 +1,72 @@
+-- `scope` is the one tenant that the caller may see, or null for all.
+
+-- name: find
+select id, number, url, secret, secret_is_text, headers, old_secrets, version from outbox.subscriptions
+where (%(scope)s::text is null or tenant = %(scope)s) and (id = %(id)s or name = %(name)s)
+order by id = %(id)s desc nulls last limit 2;
+
+-- name: list
+with chosen as (
+    select * from outbox.subscriptions
+    where (%(scope)s::text is null or tenant = %(scope)s)
+      and (%(number)s::integer is null or number = %(number)s) and number > %(after)s
+      and (%(search)s::text is null or strpos(lower(concat_ws(' ', id, name, tenant,
+           regexp_replace(url, '^(https?://)[^/?#]*@', '\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
+    order by number limit %(limit)s
+)
+select s.id, s.name, s.url, s.tenant,
+       case when s.fault is not null then 'stopped'
+            when s.auto_disabled_at is not null then 'disabled'
+            when not s.active then 'paused'
+            when s.probe_at is not null then 'circuit open'
+            when s.consecutive_failures > 0 then 'failing'
+            else 'healthy' end as health,
+       coalesce(queue.count, 0) as pending,
+       case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
+       (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
+       s.event_types, s.filter, s.starting_seq, s.active, s.envelope, s.body_signature, s.header_prefix,
+       array(select jsonb_object_keys(s.headers)) as header_names, s.ordered, s.hold_on_dead_letter,
+       s.batch_size, s.timeout, s.max_attempts, s.retry_schedule, s.retry_client_errors, s.rate_limit,
+       s.max_in_flight, s.client_cert_pem, s.client_key_ref, s.ca_pem, s.pinned_cert_sha256,
+       s.consecutive_failures, s.failing_since, s.probe_at as next_probe_at, s.auto_disabled_at,
+       s.auto_disabled_reason, s.fault, s.created_at, s.number as cursor
+from chosen s
+left join (
+    select subscription, count(*), min(due) as oldest from outbox.pending
+    where not held and (%(number)s::integer is null or subscription = %(number)s) group by subscription
+) queue on queue.subscription = s.number
+order by s.number;
+
+-- name: insert
+insert into outbox.subscriptions ({columns})
+select {columns} from jsonb_populate_record(null::outbox.subscriptions, %(row)s) returning number;
+
+-- name: update
+update outbox.subscriptions
+set ({columns}) = (select {columns} from jsonb_populate_record(null::outbox.subscriptions, %(row)s))
+where number = %(number)s;
+
+-- name: lock
+select from outbox.subscriptions where number = %(number)s for no key update;
+
+-- name: retire_secret
+update outbox.subscriptions set old_secrets = (
+    select coalesce(jsonb_agg(old), '[]')
+    from jsonb_array_elements(old_secrets || jsonb_build_object('secret', %(old)s::text, 'until', now() + %(grace)s)) old
+    where (old ->> 'until')::timestamptz > now() and %(grace)s > interval '0'
+) where number = %(number)s;
+
+-- name: set_certificate_grace
+update outbox.subscriptions
+set old_client = case when %(grace)s > interval '0' then old_client || jsonb_build_object('until', now() + %(grace)s) end
+where number = %(number)s;
+
+-- name: retry
+with probe as (update outbox.subscriptions set probe_at = now(), probes = 0 where number = %(number)s and probe_at is not null)
+select outbox.hasten_retries(%(number)s::integer), outbox.ask_for_sweep();
+
+-- name: delete
+delete from outbox.subscriptions where number = %(number)s;
+
+-- name: numbers_to_check
+select number from outbox.subscriptions where active or auto_disabled_at is not null;
