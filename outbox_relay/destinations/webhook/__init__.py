@@ -1,0 +1,82 @@
+"""Signed HTTP requests."""
+
+import asyncio
+import time
+from functools import partial
+
+from aiohttp import ClientTimeout
+from yarl import URL
+
+from outbox_relay.destinations.webhook.chunks import split_into_chunks
+from outbox_relay.destinations.webhook.envelopes import ENVELOPES, batch_message
+from outbox_relay.destinations.webhook.headers import HeaderWriter
+from outbox_relay.destinations.webhook.tls import TlsIdentity, load_identities
+from outbox_relay.destinations.webhook.transport import Target, Transport
+from outbox_relay.errors import InvalidInput
+from outbox_relay.records import Answer, Delivery, Subscription
+from outbox_relay.telemetry.context import Trace
+
+
+class WebhookDestination:
+    def __init__(
+        self, subscription: Subscription, transport: Transport, identities: list[TlsIdentity]
+    ) -> None:
+        url = parse_url(subscription.url)
+        self.host = f"{url.host}:{url.port}"
+        self._subscription = subscription
+        self._wrap = ENVELOPES[subscription.envelope]
+        self._headers = HeaderWriter(subscription, url)
+        self._post = transport.post
+        target = partial(
+            Target,
+            url=url.with_user(None).with_fragment(None),
+            # Without the threshold, aiohttp rounds longer time-outs up to whole seconds.
+            timeout=ClientTimeout(
+                total=subscription.timeout,
+                connect=transport.connect_timeout,
+                ceil_threshold=float("inf"),
+            ),
+            pins=subscription.pinned_cert_sha256,
+        )
+        self._target, *self._fallbacks = (target(tls=identity) for identity in identities)
+
+    async def send(self, batch: list[Delivery], trace: Trace | None) -> Answer:
+        first = batch[0]
+        if self._subscription.batch_size > 1:
+            message_id, body = batch_message(batch)
+        elif first.chunks:
+            message_id, body = first.chunks[first.chunks_sent]
+        else:
+            message_id, body = first.id, self._wrap(first)
+            if len(body) > first.size_cap and self._subscription.envelope == "event":
+                first.chunks = split_into_chunks(first)
+                message_id, body = first.chunks[first.chunks_sent]
+
+        headers = self._headers.write(message_id, body, batch, trace)
+        answer = await self._post(self._target, headers, body)
+        for fallback in self._fallbacks:
+            if answer.tls_reason == "handshake_failure" and time.time() < fallback.tls.until:
+                answer = await self._post(fallback, headers, body)
+
+        if first.chunks and not answer.error_code and first.chunks_sent + 1 < len(first.chunks):
+            return Answer(status=answer.status, more_chunks=True)
+        return answer
+
+
+async def open_webhook(subscription: Subscription, transport: Transport) -> WebhookDestination:
+    identities = [TlsIdentity()]
+    if subscription.clients or subscription.ca_pem:
+        identities = await asyncio.to_thread(load_identities, subscription)
+    return WebhookDestination(subscription, transport, identities)
+
+
+def parse_url(text: str) -> URL:
+    """Keeps the path and query as they were written, since some receivers sign or route by them."""
+    try:
+        tidy = URL(text)
+    except ValueError:
+        raise InvalidInput("the host of url is not a valid name or address") from None
+    if not text.isascii():
+        return tidy
+    written = URL(text, encoded=True)
+    return URL(f"{tidy.scheme}://{tidy.raw_authority}{written.raw_path_qs}", encoded=True)

@@ -1,0 +1,55 @@
+"""Request bodies. The stored payload is spliced in as it is, never parsed."""
+
+import hashlib
+from collections.abc import Callable
+from uuid import UUID
+
+from msgspec.json import encode
+
+from outbox_relay.records import Delivery
+
+
+def standard(delivery: Delivery) -> bytes:
+    return b"%b%b}" % (_standard_head(delivery), delivery.payload)
+
+
+def _standard_head(delivery: Delivery) -> bytes:
+    # The id, type and time hold no character that JSON would escape.
+    head = (
+        f'{{"id":"{delivery.id}","type":"{delivery.type}","timestamp":"{delivery.created_at}",'
+    ).encode()
+    if delivery.key is not None:
+        head += b'"key":%b,' % encode(delivery.key)
+    if delivery.tenant is not None:
+        head += b'"tenant":%b,' % encode(delivery.tenant)
+    return head + b'"data":'
+
+
+def event(delivery: Delivery, data: bytes | None = None, marks: str = "") -> bytes:
+    head = f'{{"event":"{delivery.type}","timestamp":"{delivery.created_at[:23]}Z","data":'
+    return b"%b%b%b}" % (head.encode(), data or delivery.payload, marks.encode())
+
+
+def raw(delivery: Delivery) -> bytes:
+    return delivery.payload
+
+
+ENVELOPES: dict[str, Callable[[Delivery], bytes]] = {
+    "standard": standard,
+    "event": event,
+    "raw": raw,
+}
+
+
+def size_in_batch(delivery: Delivery) -> int:
+    """With its closing brace and the comma or bracket that follows."""
+    return len(_standard_head(delivery)) + len(delivery.payload) + 2
+
+
+def batch_message(batch: list[Delivery]) -> tuple[str, bytes]:
+    body = b"[%b]" % b",".join([standard(delivery) for delivery in batch])
+    return derived_id(",".join([delivery.id for delivery in batch])), body
+
+
+def derived_id(parts: str) -> str:
+    return str(UUID(bytes=hashlib.sha256(parts.encode()).digest()[:16]))

@@ -1,0 +1,93 @@
+"""Private CAs, client certificates and pins."""
+
+import asyncio
+import hashlib
+import hmac
+import os
+import ssl
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import aiohttp
+from cryptography.hazmat.primitives import serialization
+
+from outbox_relay.destinations.webhook.client_keys import load_private_key
+from outbox_relay.keyring import CannotOpen
+from outbox_relay.records import ClientCertificate, Subscription
+
+
+@dataclass(frozen=True, slots=True)
+class TlsIdentity:
+    """How to shake hands. No context means aiohttp's own, which trusts the system's CAs."""
+
+    context: ssl.SSLContext | None = None
+    has_certificate: bool = False
+    until: float = float("inf")
+
+
+def load_identities(subscription: Subscription) -> list[TlsIdentity]:
+    """The identity to use, then the one to fall back on. Blocks on files and KMS."""
+    if not subscription.clients:
+        ca_pem = subscription.ca_pem
+        return [TlsIdentity(make_context(ca_pem, None) if ca_pem else None)]
+    identities: list[TlsIdentity] = []
+    for client in subscription.clients:
+        try:
+            context = make_context(subscription.ca_pem, client)
+        except CannotOpen:
+            if not identities:
+                raise
+        else:
+            identities.append(TlsIdentity(context, has_certificate=True, until=client.until))
+    return identities
+
+
+def make_context(ca_pem: str | None, client: ClientCertificate | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cadata=ca_pem and _ascii(ca_pem).decode())
+    except (ssl.SSLError, ValueError):
+        raise CannotOpen("ca_pem holds no readable certificate") from None
+    if client:
+        _load_certificate(context, client)
+    return context
+
+
+def _load_certificate(context: ssl.SSLContext, client: ClientCertificate) -> None:
+    # The ssl module reads keys only from files, so the file's copy has a one-time password.
+    password = os.urandom(32).hex().encode()
+    locked_key = load_private_key(client).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password),
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(locked_key + _ascii(client.cert_pem) + b"\n")
+        file.flush()
+        try:
+            context.load_cert_chain(file.name, password=password)
+        except ssl.SSLError:
+            raise CannotOpen("client_cert_pem is unreadable or does not match its key") from None
+
+
+def _ascii(pem: str) -> bytes:
+    """Drops a byte order mark, and the accents in a bundle's comments."""
+    return pem.strip().encode("ascii", "ignore")
+
+
+class Pins(aiohttp.Fingerprint):
+    """Checked after the handshake and before any request byte.
+
+    It belongs on the connector. As a request's `ssl` it would turn the CA checks off.
+    """
+
+    def __init__(self, pins: Sequence[str]) -> None:
+        self._digests = [bytes.fromhex(pin) for pin in pins]
+        super().__init__(self._digests[0])
+
+    def check(self, transport: asyncio.Transport) -> None:
+        certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        seen = hashlib.sha256(certificate).digest()
+        if not sum(hmac.compare_digest(seen, digest) for digest in self._digests):
+            host, port, *_ = transport.get_extra_info("peername")
+            raise aiohttp.ServerFingerprintMismatch(self.fingerprint, seen, host, port)

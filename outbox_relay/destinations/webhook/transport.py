@@ -1,0 +1,110 @@
+"""Posts a request with aiohttp, under the address rule, and reads the answer."""
+
+import asyncio
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from outbox_relay.destinations.webhook import addresses, failures
+from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
+from outbox_relay.records import Answer
+from outbox_relay.settings import Settings
+
+_SUCCESSES = {status: Answer(status=status) for status in range(200, 300)}
+_BODY_BYTES = 65536
+_BODY_SECONDS = 0.25
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+
+# For each address that the present request has tried to dial: why it was refused, or None.
+_dialled: ContextVar[list[str | None]] = ContextVar("dialled")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    url: URL
+    timeout: aiohttp.ClientTimeout
+    tls: TlsIdentity
+    pins: tuple[str, ...] | None
+
+
+class Transport:
+    def __init__(self, settings: Settings) -> None:
+        self.connect_timeout = settings.connect_timeout.total_seconds()
+        self._allowed = settings.allow_networks
+        self._sessions: dict[tuple[tuple[str, ...] | None, bool], aiohttp.ClientSession] = {}
+
+    async def post(
+        self, target: Target, headers: Mapping[str, str], body: bytes, fresh: bool = False
+    ) -> Answer:
+        session = self._sessions.get((target.pins, fresh)) or self._open(target.pins, fresh)
+        dialled: list[str | None] = []
+        _dialled.set(dialled)
+        try:
+            response = await session.post(
+                target.url,
+                data=body,
+                headers=headers,
+                allow_redirects=False,
+                timeout=target.timeout,
+                ssl=target.tls.context or True,
+            )
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if isinstance(error, _CLOSED) and not (
+                dialled or fresh or isinstance(error, aiohttp.ClientConnectorError)
+            ):
+                # The server closed a kept-alive socket. That says nothing about its health.
+                return await self.post(target, headers, body, fresh=True)
+            guarded = bool(target.pins or target.tls.context)
+            return failures.from_error(error, dialled, guarded, target.tls.has_certificate)
+
+        try:
+            success = _SUCCESSES.get(response.status)
+            if success and response.content.is_eof():
+                return success
+            start = await _read_start(response)
+            return success or failures.from_response(response, start)
+        finally:
+            response.release()
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
+
+    def _open(self, pins: tuple[str, ...] | None, fresh: bool) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(
+            limit=0,  # the relay hands out slots, so that waiting for one is never a time-out
+            ssl=Pins(pins) if pins else True,
+            force_close=fresh,
+            socket_factory=self._make_socket,
+        )
+        self._sessions[pins, fresh] = aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+        )
+        return self._sessions[pins, fresh]
+
+    def _make_socket(self, address_info: Any) -> socket.socket:
+        """Sees the very address that is connected to, whether resolved or written in the URL."""
+        family, kind, protocol, _, address = address_info
+        try:
+            refusal = addresses.refusal(address[0], self._allowed)
+        except ValueError:
+            refusal = "write the IP address in its usual form"
+        _dialled.get().append(refusal)
+        if refusal:
+            raise PermissionError(refusal)
+        return socket.socket(family, kind, protocol)
+
+
+async def _read_start(response: aiohttp.ClientResponse) -> bytes:
+    """The status has decided. Reading a short body to its end keeps the connection usable."""
+    start = b""
+    with suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+        async with asyncio.timeout(_BODY_SECONDS):
+            while len(start) < _BODY_BYTES and (piece := await response.content.readany()):
+                start += piece
+    return start

@@ -1,0 +1,244 @@
+"""Sends claimed deliveries as slots allow, and passes their outcomes to the settler."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from time import monotonic
+from typing import Any, NamedTuple
+
+from outbox_relay import records
+from outbox_relay.records import Answer, Delivery, Outcome
+from outbox_relay.relay import policy
+from outbox_relay.relay.line import Line, Opened
+from outbox_relay.relay.settler import Settler
+from outbox_relay.relay.slots import Host, Rotation
+from outbox_relay.settings import Settings
+from outbox_relay.telemetry.spans import DeliverySpans, end_span
+from outbox_relay.telemetry.stats import Stats
+
+log = logging.getLogger(__name__)
+HANDLER_SLOTS = 10  # each takes a database connection
+_TIMEOUTS = (records.TIMEOUT, records.HANDLER_TIMEOUT)
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+class Request(NamedTuple):
+    line: Line
+    host: Host
+    opened: Opened
+    batch: list[Delivery]
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        settings: Settings,
+        settler: Settler,
+        stats: Stats,
+        spawn: Spawn,
+        want_more: Callable[[Line], None],
+    ) -> None:
+        self._settler, self._stats, self._spawn, self._want_more = settler, stats, spawn, want_more
+        self._threshold = settings.failure_threshold
+        self._spans = DeliverySpans()
+        self._rotation = Rotation(
+            settings.max_concurrent_per_host,
+            settings.max_concurrent_deliveries,
+            {"handler": min(HANDLER_SLOTS, settings.max_concurrent_per_host)},
+        )
+        self.senders: dict[asyncio.Task[None], list[Delivery]] = {}
+        self.holding: set[Line] = set()  # lines with deliveries queued or in flight
+        self.held = 0
+        self.held_bytes = 0
+        self.finished = 0
+        self.closed = False
+
+    def enqueue(self, line: Line, deliveries: list[Delivery]) -> None:
+        size = sum([len(delivery.payload) for delivery in deliveries])
+        line.queue.extend(deliveries)
+        line.held_bytes += size
+        self.held += len(deliveries)
+        self.held_bytes += size
+        self.holding.add(line)
+        self.review(line)
+
+    def review(self, line: Line) -> None:
+        """Puts the line into the rotation if it may start a request, or else takes it out."""
+        if line.queue and (self.closed or line.tripped):
+            self.give_back(line)
+        if not line.opened:
+            return
+        subscription, host = line.opened.subscription, line.opened.destination.host
+        if line.queue and not subscription.active:
+            self.give_back(line)
+        elif (
+            line.queue
+            and line.in_flight < (subscription.max_in_flight or 2**31)
+            and not line.next_start
+        ):
+            self._rotation.add(line, host)
+        else:
+            self._rotation.remove(line, host)
+
+    def start_senders(self) -> None:
+        while request := self._next_request():
+            self.senders[self._spawn(self._keep_sending(request))] = request.batch
+
+    def give_back(self, line: Line) -> None:
+        """Releases everything that the line has queued."""
+        queued = list(line.queue)
+        line.queue.clear()
+        self._release(line, queued)
+        self.review(line)
+
+    def close(self) -> None:
+        self.closed = True
+        for line in list(self.holding):
+            self.give_back(line)
+
+    def _next_request(self) -> Request | None:
+        while slot := self._rotation.acquire():
+            line, host = slot
+            opened = line.opened
+            assert opened
+            subscription = opened.subscription
+            batch = line.take(subscription.batch_size)
+            if line.queue and line.queue[0].follows:
+                self._release(line, line.take_stranded())
+            if subscription.rate_limit:
+                self._pause(line, 1 / subscription.rate_limit)
+            if not line.queue or subscription.rate_limit or subscription.max_in_flight:
+                self.review(line)
+            if len(line.queue) <= line.low_water:
+                self._want_more(line)
+            return Request(line, host, opened, batch)
+        return None
+
+    def _pause(self, line: Line, seconds: float) -> None:
+        def resume() -> None:
+            line.next_start = 0
+            self.review(line)
+            self.start_senders()
+
+        line.next_start = monotonic() + seconds
+        asyncio.get_running_loop().call_later(seconds, resume)
+
+    async def _keep_sending(self, request: Request | None) -> None:
+        """A sender lives as long as there is work for it, so a request costs no new task."""
+        task = asyncio.current_task()
+        assert task
+        try:
+            while request:
+                self.senders[task] = request.batch
+                try:
+                    await self._send(*request)
+                finally:
+                    self._rotation.release(request.line, request.host)
+                    if not request.line.in_rotation:
+                        self.review(request.line)
+                        self._note_if_idle(request.line)
+                if task.cancelling():  # a handler swallowed the cancellation
+                    break
+                if request := self._next_request():
+                    self.start_senders()
+        finally:
+            del self.senders[task]
+
+    async def _send(self, line: Line, host: Host, opened: Opened, batch: list[Delivery]) -> None:
+        first, subscription = batch[0], opened.subscription
+        started = monotonic()
+        if started > first.deadline or (
+            len(batch) > 1 and started > min(d.deadline for d in batch)
+        ):
+            self._release(line, batch)  # the process was frozen, or the database is away
+            return
+        if first.unreadable:
+            self._finish(line, first, policy.unreadable(first))
+            return
+
+        span, trace = self._spans.start(batch, subscription, opened.destination.host)
+        answer = None
+        try:
+            answer = await opened.destination.send(batch, trace)
+        finally:
+            if span:
+                end_span(span, first, answer)
+            if not answer or answer.postponed:
+                self._release(line, batch)
+        if answer.postponed:
+            return
+
+        now = monotonic()
+        self._stats.count_request(opened.label, now - started, answer)
+        self._note_health(line, answer, now - started)
+        if answer.more_chunks:
+            first.chunks_sent += 1
+            if line.opened is opened:
+                line.queue.appendleft(first)  # each chunk waits for a slot and the rate limit
+            else:
+                self._release(line, batch)
+            return
+        seconds, trace_id = round(now - started, 5), trace.trace_id if trace else None
+        for delivery in batch:
+            outcome = policy.judge(
+                answer, delivery, subscription, len(batch) > 1, seconds, trace_id
+            )
+            self._stats.count_outcome(opened.label, delivery, outcome.verdict, now)
+            self._finish(line, delivery, None if answer.settled else outcome)
+        if answer.error_code:
+            _log_failure(opened, first, answer, outcome)
+        elif answer.settled and first.key:
+            self._settler.announce_change(line.number)  # its lane may have a new head
+
+    def _note_health(self, line: Line, answer: Answer, seconds: float) -> None:
+        line.request_seconds += (seconds - line.request_seconds) * (0.1 if line.answering else 1)
+        line.answering = answer.error_code not in _TIMEOUTS
+        if not answer.error_code:
+            line.failures = 0
+            self._settler.note_success(line.number)
+            return
+        line.failures += 1
+        gone = answer.status == policy.GONE
+        self._settler.note_failure(line.number, gone)
+        if gone or line.failures >= self._threshold:
+            line.tripped = True
+            self.give_back(line)
+
+    def _release(self, line: Line, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
+            self._finish(line, delivery, policy.released(delivery))
+        self._note_if_idle(line)
+
+    def _finish(self, line: Line, delivery: Delivery, outcome: Outcome | None) -> None:
+        size = len(delivery.payload)
+        line.held_bytes -= size
+        self.held_bytes -= size
+        self.held -= 1
+        self.finished += 1
+        delivery.payload, delivery.chunks = b"", None
+        if outcome:
+            # With nothing queued, the next event of a key waits for this very outcome.
+            urgent = not line.queue and (delivery.key is not None or outcome.verdict != "delivered")
+            self._settler.add(delivery, outcome, urgent)
+
+    def _note_if_idle(self, line: Line) -> None:
+        if not line.queue and not line.in_flight:
+            self.holding.discard(line)
+            self._want_more(line)
+
+
+def _log_failure(opened: Opened, first: Delivery, answer: Answer, outcome: Outcome) -> None:
+    log.log(
+        logging.ERROR if outcome.verdict == "dead" else logging.WARNING,
+        "%s: %s",
+        "dead letter" if outcome.verdict == "dead" else "attempt failed",
+        answer.summary,
+        extra={
+            "event_id": first.id,
+            "subscription_id": opened.subscription.id,
+            "attempt": outcome.attempt,
+            "error_code": answer.error_code,
+            "trace_id": outcome.trace_id,
+        },
+    )

@@ -1,0 +1,73 @@
+"""Renews the leases on what the relay holds, and lets go of what it cannot renew."""
+
+import asyncio
+from time import monotonic
+from uuid import UUID
+
+from msgspec import json
+
+from outbox_relay.records import Delivery
+from outbox_relay.relay.claimer import LEASE_SHARE
+from outbox_relay.relay.database import Database
+from outbox_relay.relay.dispatcher import Dispatcher
+from outbox_relay.relay.line import FIRST_WINDOW
+from outbox_relay.relay.settler import Settler
+from outbox_relay.settings import Settings
+
+_STALE_SECONDS = 1
+
+
+class LeaseKeeper:
+    def __init__(
+        self,
+        relay_id: UUID,
+        settings: Settings,
+        database: Database,
+        dispatcher: Dispatcher,
+        settler: Settler,
+    ) -> None:
+        self._id, self._database = relay_id, database
+        self._dispatcher, self._settler = dispatcher, settler
+        self._duration = settings.lease
+        self._lease = settings.lease.total_seconds()
+
+    async def keep_renewing(self) -> None:
+        while True:
+            await self._renew()
+            await asyncio.sleep(self._lease / 10)
+
+    async def _renew(self) -> None:
+        started = monotonic()
+        # Most deliveries are settled long before their first renewal.
+        ageing = [d for d in self._held() if started < d.deadline < started + self._lease * 0.7]
+        if not ageing:
+            return
+        leases = json.encode([(d.event_seq, d.subscription, d.lease) for d in ageing]).decode()
+        (renewed,) = await self._database.call(
+            "renew", self._id, self._duration, leases, seconds=max(1, self._lease / 4)
+        )
+        for place in renewed:
+            ageing[place].deadline = started + self._lease * LEASE_SHARE
+
+    def _held(self) -> list[Delivery]:
+        groups = [
+            self._settler.unsettled,
+            *self._dispatcher.senders.values(),
+            *(line.queue for line in self._dispatcher.holding),
+        ]
+        return [delivery for group in groups for delivery in group]
+
+    async def keep_watch(self) -> None:
+        """Needs no database, since it matters most when that is away."""
+        while True:
+            await asyncio.sleep(self._lease * (1 - LEASE_SHARE) / 2)
+            now = monotonic()
+            for sender, batch in self._dispatcher.senders.items():
+                if any(delivery.deadline < now for delivery in batch):
+                    sender.cancel()
+            for line in list(self._dispatcher.holding):
+                # An endpoint that has slowed down should not keep work from other relays.
+                hoarding = len(line.queue) > 2 * max(FIRST_WINDOW, line.low_water, line.in_flight)
+                if hoarding and line.queue[0].claimed_at < now - _STALE_SECONDS:
+                    self._dispatcher.give_back(line)
+            self._dispatcher.start_senders()

@@ -1,0 +1,106 @@
+"""Loads a subscription when its line first has work, and again whenever it changes."""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from outbox_relay.destinations import Destination
+from outbox_relay.destinations.handler import Borrow, Handler, HandlerDestination
+from outbox_relay.destinations.webhook import open_webhook
+from outbox_relay.destinations.webhook.transport import Transport
+from outbox_relay.errors import OutboxError
+from outbox_relay.keyring import CannotOpen, Keyring
+from outbox_relay.records import Subscription
+from outbox_relay.relay.database import Database
+from outbox_relay.relay.dispatcher import Dispatcher, Spawn
+from outbox_relay.relay.line import Line, Opened
+from outbox_relay.sealing import read_subscription, subscription_defaults
+from outbox_relay.settings import Settings
+from outbox_relay.telemetry.stats import Stats
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 10
+
+
+class Opener:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        dispatcher: Dispatcher,
+        stats: Stats,
+        spawn: Spawn,
+        transport: Transport,
+        handlers: Mapping[str, Handler],
+        borrow: Borrow,
+    ) -> None:
+        self._settings, self._database, self._dispatcher = settings, database, dispatcher
+        self._stats, self._spawn = stats, spawn
+        self._transport, self._handlers, self._borrow = transport, handlers, borrow
+        self._keyring = Keyring(settings.encryption_keys())
+        self._loading: dict[Line, int | None] = {}  # the version that each is waiting for
+
+    def note_version(self, line: Line, version: int | None) -> None:
+        """What a line holds was claimed under its old settings, so a change gives it back."""
+        if version != line.version:
+            self._dispatcher.give_back(line)
+            line.version, line.opened = version, None
+            line.unusable_until = line.failures = 0
+
+    def open(self, lines: Iterable[Line]) -> None:
+        """In the background, since a key may have to come from KMS."""
+        wanted = {
+            line: line.version
+            for line in lines
+            if not line.opened and self._loading.get(line, 0) != line.version
+        }
+        if wanted:
+            self._loading |= wanted
+            self._spawn(self._database.outlast_outages(partial(self._load, wanted)))
+
+    async def _load(self, wanted: dict[Line, int | None]) -> None:
+        numbers = [line.number for line in wanted]
+        found = await self._database.fetch(
+            "subscriptions", numbers, *subscription_defaults(self._settings)
+        )
+        rows = {row["number"]: row for (row,) in found}
+        for line, version in wanted.items():
+            self._spawn(self._open(line, version, rows.get(line.number)))
+
+    async def _open(self, line: Line, version: int | None, row: dict[str, Any] | None) -> None:
+        opened = fault = None
+        try:
+            if row and row["version"] == version:
+                subscription = read_subscription(row, self._keyring)
+                destination = await self._destination(subscription)
+                opened = Opened(subscription, destination, self._stats.subscriber(subscription.id))
+        except OutboxError as error:
+            fault = str(error)
+        if self._loading.get(line, 0) == version:
+            del self._loading[line]
+        if line.version != version:
+            return
+
+        line.opened = opened
+        if opened:
+            self._dispatcher.review(line)
+            self._dispatcher.start_senders()
+        else:
+            line.unusable_until = time.monotonic() + _RETRY_SECONDS if fault else 0
+            self._dispatcher.give_back(line)
+        if row and fault:
+            log.error("subscription stopped: %s", fault, extra={"subscription_id": row["id"]})
+        if row and row["fault"] != fault:
+            await self._database.outlast_outages(
+                partial(self._database.call, "set_fault", line.number, fault)
+            )
+
+    async def _destination(self, subscription: Subscription) -> Destination:
+        scheme, _, name = subscription.url.partition(":")
+        if scheme != "handler":
+            return await open_webhook(subscription, self._transport)
+        if name not in self._handlers:
+            raise CannotOpen(f"this relay has no handler named {name}")
+        return HandlerDestination(subscription, self._handlers[name], self._borrow)

@@ -1,0 +1,84 @@
+"""W3C trace context, to and from the two columns that store it. Baggage is never carried."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from opentelemetry import context, trace
+from opentelemetry.trace import SpanContext, TraceFlags, TraceState
+
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(r"[ -~]{1,512}")
+
+
+class Trace(NamedTuple):
+    traceparent: str
+    tracestate: str | None
+
+    @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35]
+
+    @property
+    def sampled(self) -> bool:
+        return self.traceparent[-1] in "13579bdf"
+
+
+def read_trace(traceparent: str | None, tracestate: str | None) -> Trace | None:
+    """What a producer stored, unless it is malformed."""
+    if not traceparent or not _TRACEPARENT.fullmatch(traceparent):
+        return None
+    return Trace(
+        traceparent, tracestate if tracestate and _TRACESTATE.fullmatch(tracestate) else None
+    )
+
+
+def to_trace(span: SpanContext) -> Trace | None:
+    if not span.is_valid:
+        return None
+    traceparent = f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    return Trace(traceparent, span.trace_state.to_header() if span.trace_state else None)
+
+
+def to_span_context(carried: Trace) -> SpanContext:
+    _, trace_id, span_id, flags = carried.traceparent.split("-")
+    return SpanContext(
+        int(trace_id, 16),
+        int(span_id, 16),
+        is_remote=True,
+        trace_flags=TraceFlags(int(flags, 16)),
+        trace_state=TraceState.from_header([carried.tracestate]) if carried.tracestate else None,
+    )
+
+
+def to_context(carried: Trace | None) -> context.Context:
+    if not carried:
+        return context.Context()
+    span = trace.NonRecordingSpan(to_span_context(carried))
+    return trace.set_span_in_context(span, context.Context())
+
+
+@contextmanager
+def continued(carried: Trace | None) -> Iterator[None]:
+    """Spans started inside join this trace, and no other."""
+    token = context.attach(to_context(carried))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def messaging_attributes(
+    operation: str, event_type: str | None, count: int
+) -> dict[str, str | int | float]:
+    attributes: dict[str, str | int | float] = {
+        "messaging.system": "outbox",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": "send" if operation == "send" else "process",
+    }
+    if event_type:
+        attributes["messaging.destination.name"] = str.__str__(event_type)
+    if count != 1:
+        attributes["messaging.batch.message_count"] = count
+    return attributes

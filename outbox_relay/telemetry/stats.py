@@ -1,0 +1,69 @@
+"""A relay's counters, as plain numbers: cheap to bump, and to add up across workers."""
+
+from bisect import bisect_left
+
+from msgspec import Struct, field
+
+from outbox_relay import records
+from outbox_relay.records import Answer, Delivery
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60, 600, 3600)
+BYTES = (256, 1024, 4096, 16384, 65536, 262144, 1048576, 8388608)
+MOST_SUBSCRIBERS = 100  # the rest share one label, so the number of series is bounded
+
+
+class Histogram(Struct):
+    bounds: tuple[float, ...]
+    counts: list[int]
+    total: float = 0
+
+    @classmethod
+    def over(cls, bounds: tuple[float, ...]) -> "Histogram":
+        return cls(bounds, [0] * (len(bounds) + 1))
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class Stats(Struct):
+    duration: Histogram = field(default_factory=lambda: Histogram.over(SECONDS))
+    latency: Histogram = field(default_factory=lambda: Histogram.over(SECONDS))
+    payload_bytes: dict[str, Histogram] = {}
+    mtls_failures: dict[tuple[str, str], int] = {}
+    outcomes: dict[str, int] = field(
+        default_factory=lambda: {"delivered": 0, "retry": 0, "dead": 0}
+    )
+    timeouts: int = 0
+    unmatched: int = 0
+
+    def subscriber(self, subscription_id: str) -> str:
+        """The label for a subscription's series."""
+        if subscription_id not in self.payload_bytes:
+            if len(self.payload_bytes) >= MOST_SUBSCRIBERS:
+                subscription_id = "other"
+            self.payload_bytes.setdefault(subscription_id, Histogram.over(BYTES))
+        return subscription_id
+
+    def count_request(self, subscriber: str, seconds: float, answer: Answer) -> None:
+        self.duration.observe(seconds)
+        if answer.error_code:
+            self.timeouts += answer.error_code in (records.TIMEOUT, records.HANDLER_TIMEOUT)
+            if answer.tls_reason:
+                series = subscriber, answer.tls_reason
+                self.mtls_failures[series] = self.mtls_failures.get(series, 0) + 1
+
+    def count_outcome(self, subscriber: str, delivery: Delivery, verdict: str, now: float) -> None:
+        self.outcomes["retry" if verdict == "split" else verdict] += 1
+        self.payload_bytes[subscriber].observe(len(delivery.payload))
+        if verdict == "delivered":
+            self.latency.observe(delivery.age + now - delivery.claimed_at)
+
+
+class Report(Struct):
+    """What one relay says of itself."""
+
+    stats: Stats
+    ready: bool  # it has started, is not stopping, and reaches the database
+    listening: bool
+    stuck: bool
