@@ -1,0 +1,125 @@
+"""Connections for the operations, with the tenant that they are confined to."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, TypeAlias
+from uuid import UUID
+
+import psycopg
+from psycopg.rows import dict_row
+
+from outbox_relay.connections import connect, describe
+from outbox_relay.errors import InvalidInput, NotFound
+from outbox_relay.keyring import Keyring
+from outbox_relay.producer.new_event import Label, label_text
+from outbox_relay.queries import load_queries
+from outbox_relay.schema import installed_version, require_version
+from outbox_relay.settings import Settings
+from outbox_relay.times import parse_moment
+
+Row: TypeAlias = dict[str, Any]
+Moment: TypeAlias = str | datetime | timedelta
+Progress: TypeAlias = Callable[[int, int | None], None]  # done so far, and the total if known
+NO_CURSOR = 2**63 - 1
+
+
+class Session:
+    def __init__(self, conn: psycopg.Connection[Any], scope: str | None) -> None:
+        self.conn, self._scope = conn, scope
+
+    def rows(self, query: Any, **parameters: Any) -> list[Row]:
+        cursor = self.conn.cursor(row_factory=dict_row)
+        cursor.execute(query, parameters | {"scope": self._scope})
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def row(self, query: Any, **parameters: Any) -> Row:
+        return self.rows(query, **parameters)[0]
+
+    def find_subscription(self, reference: str | UUID) -> Row:
+        """By id or by name."""
+        wanted_id = as_uuid(reference)
+        found = self.rows(load_queries("subscriptions")["find"], id=wanted_id, name=str(reference))
+        if not found:
+            raise NotFound(f"no subscription has the name or id {str(reference)!r}")
+        if len(found) > 1 and found[0]["id"] != wanted_id:
+            raise InvalidInput(f"several tenants have a subscription {reference!r}; give its id")
+        return found[0]
+
+    def subscription_number(self, reference: str | UUID | None) -> int | None:
+        return None if reference is None else int(self.find_subscription(reference)["number"])
+
+    def work_through(
+        self, queries: dict[str, str], action: str, progress: Progress | None, **parameters: Any
+    ) -> int:
+        """Applies `action` to a selection as it stands now, a slice a transaction."""
+        counted = self.row(queries["count"], **parameters)
+        after = seen = done = 0
+        while members := self.row(queries["slice"], **parameters, **counted, after=after)["slice"]:
+            done += self.row(queries[action], **parameters, slice=members)["done"]
+            after, seen = members[-1], seen + len(members)
+            if progress:
+                progress(seen, counted["total"])
+        return done
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.scope: str | None = None
+
+    def narrow_to(self, tenant: Label) -> None:
+        self.scope = label_text("tenant", tenant, InvalidInput)
+        if self.scope == "*":
+            raise InvalidInput('the tenant "*" is reserved')
+
+    def require_all_tenants(self, operation: str) -> None:
+        if self.scope is not None:
+            raise InvalidInput(f"{operation} is not available to one tenant")
+
+    @cached_property
+    def keyring(self) -> Keyring:
+        return Keyring(self.settings.encryption_keys())
+
+    @contextmanager
+    def session(self, check_schema: bool = True) -> Iterator[Session]:
+        with connect(self.settings.database_url) as conn:
+            if check_schema:
+                require_version(installed_version(conn))
+            try:
+                yield Session(conn, self.scope)
+            except psycopg.errors.UniqueViolation as error:
+                if error.diag.constraint_name != "subscriptions_name":
+                    raise
+                raise InvalidInput("a subscription with that name already exists") from None
+            except (psycopg.errors.CheckViolation, psycopg.DataError) as error:
+                raise InvalidInput(describe(error)) from None
+            except UnicodeEncodeError:
+                raise InvalidInput("the input holds text that is not valid UTF-8") from None
+
+
+def with_selection(job: str) -> dict[str, str]:
+    """A job's queries, with its `selection` put into those that build on it."""
+    queries = load_queries(job)
+    return {name: q.replace("{selection}", queries["selection"]) for name, q in queries.items()}
+
+
+def as_uuid(value: object) -> UUID | None:
+    try:
+        return UUID(str(value).strip())
+    except ValueError:
+        return None
+
+
+def time_range(since: Moment | None, until: Moment | None) -> Row:
+    start, end = (None if moment is None else parse_moment(moment) for moment in (since, until))
+    if start and end and start > end:
+        raise InvalidInput("since is later than until")
+    return {"since": start, "until": end}
+
+
+def page_size(limit: int) -> int:
+    if not 1 <= limit <= 10_000:
+        raise InvalidInput("limit must be 1 to 10000")
+    return limit

@@ -1,0 +1,124 @@
+"""Operations on dead letters. An id is a dead letter's number, or its event's id."""
+
+import builtins
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+from uuid import UUID
+
+from outbox_relay.admin.access import (
+    NO_CURSOR,
+    Access,
+    Moment,
+    Progress,
+    Row,
+    Session,
+    as_uuid,
+    page_size,
+    time_range,
+    with_selection,
+)
+from outbox_relay.admin.events import Events
+from outbox_relay.errors import InvalidInput, NotFound
+
+_SQL = with_selection("dead_letters")
+Ids = Sequence[int | str | UUID]
+
+
+class Filters(TypedDict, total=False):
+    subscription: str | UUID | None
+    error_code: str | None
+    since: Moment | None  # of when it became a dead letter
+    until: Moment | None
+
+
+class DeadLetters:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def list(
+        self,
+        ids: Ids | None = None,
+        *,
+        replayed: bool = False,
+        cursor: int | None = None,
+        limit: int = 50,
+        **filters: Unpack[Filters],
+    ) -> builtins.list[Row]:
+        """Newest first, with the replayed ones if asked. The next `cursor` is the last `id`."""
+        with self._access.session() as session:
+            selection = _selection(session, ids, **filters) | {"replayed": replayed}
+            before = cursor or NO_CURSOR
+            return session.rows(_SQL["list"], **selection, before=before, limit=page_size(limit))
+
+    def show(self, id: int | str | UUID) -> Row:
+        """The dead letter, with its event's story under `event`."""
+        for letter in self.list([id], replayed=True, limit=1):
+            return letter | {"event": Events(self._access).story(letter["event_id"])}
+        raise NotFound(f"no dead letter has the id {str(id)!r}")
+
+    def replay(
+        self,
+        ids: Ids | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """Queues them again with fresh attempts, and returns how many."""
+        return self._apply("replay", ids, all, dry_run, progress, filters)
+
+    def discard(
+        self,
+        ids: Ids | None = None,
+        *,
+        all: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+        **filters: Unpack[Filters],
+    ) -> int:
+        """Gives up on them, which frees the keys that they hold. Returns how many."""
+        return self._apply("discard", ids, all, dry_run, progress, filters)
+
+    def _apply(
+        self,
+        action: str,
+        ids: Ids | None,
+        everything: bool,
+        dry_run: bool,
+        progress: Progress | None,
+        filters: Filters,
+    ) -> int:
+        if not everything and ids is None and all(value is None for value in filters.values()):
+            raise InvalidInput("choose dead letters by id, subscription or time, or say --all")
+        with self._access.session() as session:
+            selection = _selection(session, ids, **filters)
+            total = int(session.row(_SQL["count"], **selection)["total"])
+            if ids and not total:
+                raise NotFound("no open dead letter has that id")
+            return total if dry_run else session.work_through(_SQL, action, progress, **selection)
+
+
+def _selection(
+    session: Session,
+    ids: Ids | None,
+    subscription: str | UUID | None = None,
+    error_code: str | None = None,
+    since: Moment | None = None,
+    until: Moment | None = None,
+) -> Row:
+    numbers, event_ids = [], []
+    for given in ids or ():
+        if event_id := as_uuid(given):
+            event_ids.append(event_id)
+        elif (text := str(given).strip()).isdecimal() and len(text) < 19:
+            numbers.append(int(text))
+        else:
+            raise InvalidInput(f"{given!r} is neither a dead letter's number nor an event id")
+    return time_range(since, until) | {
+        "ids": None if ids is None else numbers,
+        "event_ids": event_ids,
+        "number": session.subscription_number(subscription),
+        "error_code": error_code,
+        "replayed": False,
+    }

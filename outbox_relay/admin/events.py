@@ -1,0 +1,184 @@
+"""Operations on kept events."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from outbox_relay.admin.access import (
+    NO_CURSOR,
+    Access,
+    Moment,
+    Progress,
+    Row,
+    Session,
+    as_uuid,
+    page_size,
+    time_range,
+    with_selection,
+)
+from outbox_relay.errors import InvalidInput, NotFound
+from outbox_relay.producer.new_event import Label, label_text
+
+_SQL = with_selection("events")
+
+
+class Events:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def search(
+        self,
+        text: str | None = None,
+        *,
+        type: str | None = None,
+        key: Label | None = None,
+        tenant: Label | None = None,
+        cursor: int | None = None,
+        limit: int = 50,
+    ) -> list[Row]:
+        """Newest first. `text` is an id, type, key, tenant or idempotency key.
+
+        For the next page, pass the last row's `seq` as `cursor`.
+        """
+        with self._access.session() as session:
+            labels = _labels(type, key, tenant)
+            return _search(session, text or None, page_size(limit), cursor, broad=True, **labels)
+
+    def stories(self, reference: Label, *, limit: int = 20) -> list[Row]:
+        """All about the newest events with this id, key or idempotency key."""
+        with self._access.session() as session:
+            found = _search(session, str(reference), page_size(limit), None, broad=False)
+            if not found:
+                raise NotFound(
+                    f"no event has the id, key or idempotency key {str(reference)!r}: "
+                    "it was never committed, or it was pruned or erased"
+                )
+            return [_story(session, event) for event in found]
+
+    def story(self, event_id: str | UUID) -> Row:
+        """All about one event: its payload, deliveries and attempts, and why it waits."""
+        if wanted := as_uuid(event_id):
+            with self._access.session() as session:
+                for event in _search(session, None, 1, None, broad=False, only_id=wanted):
+                    return _story(session, event)
+        raise NotFound(f"no event has the id {str(event_id)!r}")
+
+    def replay(
+        self,
+        ids: Sequence[str | UUID] | None = None,
+        *,
+        subscription: str | UUID | None = None,
+        type: str | None = None,
+        key: Label | None = None,
+        tenant: Label | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        all: bool = False,
+        new_ids: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Sends kept events again, to `subscription` or to all that match them now.
+
+        Returns the number of deliveries queued; with `dry_run`, of events chosen.
+        """
+        selection = _selection(ids, type, key, tenant, since, until)
+        if not all and not any(value is not None for value in selection.values()):
+            raise InvalidInput("choose events by id, type, key, tenant or time, or say --all")
+        if self._access.scope is not None and subscription is None:
+            raise InvalidInput("a tenant must name the subscription to replay to")
+        with self._access.session() as session:
+            number = session.subscription_number(subscription)
+            if dry_run:
+                return int(session.row(_SQL["count"], **selection)["total"])
+            return session.work_through(
+                _SQL, "replay", progress, **selection, number=number, new_ids=new_ids
+            )
+
+    def erase(
+        self,
+        ids: Sequence[str | UUID] | None = None,
+        *,
+        key: Label | None = None,
+        tenant: Label | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Deletes events with their pending deliveries, attempts and dead letters."""
+        selection = _selection(ids, None, key, tenant, None, None)
+        if ids is None and key is None and tenant is None:
+            raise InvalidInput("choose the events to erase by id, tenant or key")
+        with self._access.session() as session:
+            counted = session.row(_SQL["count"], **selection)
+            if counted["several_tenants"] and ids is None:
+                raise InvalidInput("several tenants have events with that key; name the tenant too")
+            if dry_run:
+                return int(counted["total"])
+            return session.work_through(_SQL, "erase", progress, **selection)
+
+
+def _labels(type: str | None, key: Label | None, tenant: Label | None) -> Row:
+    given = {"type": type, "key": key, "tenant": tenant}
+    return {
+        name: None if value is None else label_text(name, value, InvalidInput)
+        for name, value in given.items()
+    }
+
+
+def _selection(
+    ids: Sequence[str | UUID] | None,
+    type: str | None,
+    key: Label | None,
+    tenant: Label | None,
+    since: Moment | None,
+    until: Moment | None,
+) -> Row:
+    for event_id in ids or ():
+        if not as_uuid(event_id):
+            raise InvalidInput(f"{event_id!r} is not an event id")
+    parsed = None if ids is None else [as_uuid(event_id) for event_id in ids]
+    return {"ids": parsed} | _labels(type, key, tenant) | time_range(since, until)
+
+
+def _search(
+    session: Session,
+    text: str | None,
+    limit: int,
+    cursor: int | None,
+    *,
+    broad: bool,
+    only_id: UUID | None = None,
+    **labels: str | None,
+) -> list[Row]:
+    return session.rows(
+        _SQL["search"],
+        **_labels(None, None, None) | labels,
+        text="" if only_id else text,
+        id=only_id or as_uuid(text),
+        broad=broad,
+        limit=limit,
+        before=cursor or NO_CURSOR,
+    )
+
+
+def _story(session: Session, event: Row) -> Row:
+    details = session.rows(_SQL["details"], **event)
+    if not details:
+        raise NotFound(f"event {event['id']} has just been pruned or erased")
+    deliveries = session.rows(_SQL["deliveries"], **event)
+    attempts: dict[UUID, list[Row]] = {}
+    for attempt in session.rows(_SQL["attempts"], **event):
+        attempts.setdefault(attempt.pop("subscription_id"), []).append(attempt)
+    return event | {
+        "note": _note(event["status"], details[0]),
+        "payload": details[0]["payload"],
+        "deliveries": [d | {"history": attempts.get(d["subscription_id"], [])} for d in deliveries],
+    }
+
+
+def _note(status: str, details: Row) -> str | None:
+    if status == "unrouted":
+        return "waiting to be routed" + ("" if details["has_relay"] else ": no relay is running")
+    if status == "unmatched":
+        yet = "; a backfill has yet to reach it" if details["backfilling"] else ""
+        return f"no subscription matched its type, tenant and payload{yet}"
+    return None

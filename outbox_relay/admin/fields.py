@@ -1,0 +1,90 @@
+"""Reads a subscription's fields as people write them. Their rules are the table's."""
+
+import json
+import re
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+
+from outbox_relay.admin.access import Row
+from outbox_relay.errors import InvalidInput
+from outbox_relay.producer.new_event import label_text
+from outbox_relay.settings import split_commas
+from outbox_relay.times import parse_duration
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InvalidInput('must be JSON, such as {"status": "paid"}') from None
+
+
+def _from_header_lines(value: Any) -> Any:
+    lines = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(lines, list | tuple):
+        return value
+    pairs = [str(line).partition(":") for line in lines if str(line).strip()]
+    if not all(colon for _, colon, _ in pairs):
+        raise InvalidInput("write each as Name: value")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+Interval = Annotated[
+    timedelta,
+    BeforeValidator(parse_duration, json_schema_input_type=str | float),
+    PlainSerializer(lambda duration: f"{duration.total_seconds():f} s"),
+]
+Names = Annotated[list[str], BeforeValidator(split_commas)]
+Tenant = Annotated[str, BeforeValidator(lambda value: label_text("tenant", value, InvalidInput))]
+
+
+class SubscriptionFields(BaseModel):
+    """Only the fields that are given are written. Null clears one."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    name: str | None = None
+    url: str | None = None
+    event_types: Names | None = None
+    filter: Annotated[Any, BeforeValidator(_from_json)] = None
+    tenant: Tenant | None = None
+    starting_seq: int | None = None
+    active: bool | None = None
+    secret: str | None = None
+    envelope: str | None = None
+    body_signature: str | None = None
+    header_prefix: str | None = None
+    headers: Annotated[dict[str, str], BeforeValidator(_from_header_lines)] | None = None
+    ordered: bool | None = None
+    hold_on_dead_letter: bool | None = None
+    batch_size: int | None = None
+    timeout: Interval | None = None
+    max_attempts: int | None = None
+    retry_schedule: Annotated[list[Interval], BeforeValidator(split_commas)] | None = None
+    retry_client_errors: bool | None = None
+    rate_limit: float | None = None
+    max_in_flight: int | None = None
+    client_cert_pem: str | None = None
+    client_key_ref: str | None = None
+    client_key_ciphertext: str | None = None
+    client_key_pem: str | None = Field(None, description="Encrypted with KMS, and never stored.")
+    ca_pem: str | None = None
+    pinned_cert_sha256: Names | None = None
+
+
+def read_fields(given: Row) -> Row:
+    try:
+        fields = SubscriptionFields(**given).model_dump(mode="json", exclude_unset=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        unknown = first["type"] == "extra_forbidden"
+        reason = "no such field" if unknown else first["msg"].removeprefix("Value error, ")
+        raise InvalidInput(f"{first['loc'][0]}: {reason}") from None
+    except ValueError:
+        raise InvalidInput("a field holds a value that cannot be stored") from None
+    # These reach the table sealed, so it cannot check them.
+    if any(re.search(r"[\0-\x08\n-\x1f\x7f]", v) for v in (fields.get("headers") or {}).values()):
+        raise InvalidInput("the values of headers must have no line breaks or control characters")
+    return fields

@@ -1,0 +1,64 @@
+"""Migrating, pruning and changing the encryption key."""
+
+from datetime import timedelta
+
+import psycopg
+
+from outbox_relay import schema, sealing
+from outbox_relay.admin.access import Access, Progress
+from outbox_relay.errors import OutboxError
+from outbox_relay.keyring import CannotOpen
+from outbox_relay.queries import load_queries
+
+
+def migrate(access: Access, inbox_only: bool) -> int:
+    access.require_all_tenants("migrate")
+    with access.session(check_schema=False) as session:
+        return schema.migrate(session.conn, inbox_only=inbox_only)
+
+
+def prune(access: Access, older_than: timedelta, progress: Progress | None) -> int:
+    access.require_all_tenants("prune")
+    after, total = 0, 0
+    with access.session() as session:
+        cursor = psycopg.RawCursor(session.conn)
+        while after is not None:
+            ((after, pruned),) = cursor.execute(load_queries("relay")["prune"], [older_than, after])
+            total += pruned
+            if progress:
+                progress(total, None)
+    return total
+
+
+def prune_inbox(access: Access, older_than: timedelta, progress: Progress | None) -> int:
+    access.require_all_tenants("prune")
+    query, total = load_queries("health")["prune_inbox"], 0
+    with access.session(check_schema=False) as session:
+        while pruned := session.conn.execute(query, {"older_than": older_than}).rowcount:
+            total += pruned
+            if progress:
+                progress(total, None)
+    return total
+
+
+def rekey(access: Access, progress: Progress | None) -> int:
+    access.require_all_tenants("rekey")
+    keyring, left = access.keyring, []
+    with access.session() as session:
+        sealing.register_keys(session.conn, keyring)
+        rows = sealing.read_secrets(session.conn, plain_only=False)
+        for done, row in enumerate(rows, 1):
+            try:
+                if not sealing.reseal(session.conn, row, keyring):
+                    left.append(f"{row['name'] or row['id']} was being changed")
+            except CannotOpen as error:
+                left.append(f"{row['name'] or row['id']}: {error}")
+            if progress:
+                progress(done, len(rows))
+        if left:
+            raise OutboxError(
+                f"{len(left)} of {len(rows)} subscriptions were not rekeyed, so keep the old keys "
+                f"and run this again ({left[0]})"
+            )
+        session.conn.execute(load_queries("sealing")["keep_only_key"], [keyring.fingerprints[0]])
+    return len(rows)

@@ -1,0 +1,71 @@
+"""Sends a test event straight to an endpoint, the way a relay would."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from uuid import uuid4
+
+import psycopg
+
+from outbox_relay.admin.access import Access, Row, Session
+from outbox_relay.destinations.webhook import open_webhook
+from outbox_relay.destinations.webhook.transport import Transport
+from outbox_relay.errors import InvalidInput
+from outbox_relay.queries import load_queries
+from outbox_relay.records import Delivery, Subscription
+from outbox_relay.sealing import read_subscription, subscription_defaults
+from outbox_relay.settings import Settings
+
+
+def load_rows(access: Access, session: Session, numbers: list[int]) -> list[Row]:
+    """Subscriptions as the relay reads them."""
+    query = load_queries("relay")["subscriptions"]
+    parameters = [numbers, *subscription_defaults(access.settings)]
+    return [row for (row,) in psycopg.RawCursor(session.conn).execute(query, parameters)]
+
+
+def send_test_request(access: Access, session: Session, number: int) -> Row:
+    (row,) = load_rows(access, session, [number])
+    subscription = read_subscription(row, access.keyring)
+    if subscription.url.startswith("handler:"):
+        raise InvalidInput("a handler runs only in its relay; emit an event to try it")
+    with ThreadPoolExecutor(1) as thread:  # the caller's thread may already run an event loop
+        return thread.submit(asyncio.run, _send(subscription, access.settings)).result()
+
+
+async def _send(subscription: Subscription, settings: Settings) -> Row:
+    delivery = Delivery(
+        event_seq=0,
+        subscription=subscription.number,
+        id=str(uuid4()),
+        type="outbox.test",
+        key=None,
+        tenant=None,
+        created_at=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        age=0,
+        traceparent=None,
+        tracestate=None,
+        attempts=0,
+        chunks_sent=0,
+        size_cap=settings.payload_size_cap,
+        alone=False,
+        unreadable=False,
+        follows=False,
+        payload=b'{"test":true}',
+    )
+    transport = Transport(settings)
+    try:
+        destination = await open_webhook(subscription, transport)
+        started = time.monotonic()
+        answer = await destination.send([delivery], None)
+    finally:
+        await transport.aclose()
+    return {
+        "delivered": answer.error_code is None,
+        "status": answer.status,
+        "seconds": time.monotonic() - started,
+        "error_code": answer.error_code,
+        "error": answer.error,
+        "response": answer.response,
+    }

@@ -1,0 +1,82 @@
+"""The servers behind `listen` and `console`."""
+
+import asyncio
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import click
+from aiohttp import web
+
+from outbox_relay.cli.output import say
+from outbox_relay.errors import InvalidSignature
+from outbox_relay.jsonable import to_json
+from outbox_relay.receiver.verification import verify
+from outbox_relay.serving import serve
+from outbox_relay.settings import parse_address
+from outbox_relay.signing import new_secret, secret_key
+from outbox_relay.telemetry.logs import configure_logging
+
+
+def serve_listener(address: str, given_secret: str | None, status: int, as_json: bool) -> None:
+    secret = given_secret or new_secret()
+    secret_key(secret)
+
+    async def receive(request: web.Request) -> web.Response:
+        body, problem = await request.read(), None
+        try:
+            verify(body, request.headers, secret)
+        except InvalidSignature as error:
+            problem = str(error)
+        message_id, text = request.headers.get("webhook-id"), body.decode(errors="replace")
+        if as_json:
+            click.echo(to_json({"id": message_id, "verified": not problem, "body": text}))
+        else:
+            verdict = f"REFUSED ({problem})" if problem else "verified"
+            say(f"{time.strftime('%H:%M:%S')} {verdict} {message_id} {text}")
+        return web.Response(status=401 if problem else status, text=problem)
+
+    def announce(url: str) -> None:
+        click.echo(f"Listening on {url}", err=True)
+        if not given_secret:
+            command = f"outbox-relay subscription add {url} --secret {secret}"
+            click.echo(f"Subscribe with: {command}", err=True)
+
+    app = web.Application(client_max_size=64 * 1024 * 1024)
+    app.router.add_post("/{path:.*}", receive)
+    asyncio.run(_serve_until_signalled(app, address, announce))
+
+
+def serve_console(address: str) -> None:
+    from outbox_relay.admin import Admin
+    from outbox_relay.console import make_app
+
+    configure_logging("info")
+    admin = Admin()
+    admin.settings.encryption_keys()
+    admin.subscriptions.list(limit=1)  # fails now, and clearly, if the database is not right
+    token = admin.settings.admin_token or secrets.token_urlsafe(24)
+
+    def announce(url: str) -> None:
+        say(f"The console is at {url}")
+        if admin.settings.admin_token:
+            return
+        if sys.stdout.isatty():
+            say(f"Sign in with this token: {token}")
+        else:
+            say("Its token is shown only on a terminal; set OUTBOX_ADMIN_TOKEN to sign in.")
+
+    asyncio.run(_serve_until_signalled(make_app(admin, token), address, announce))
+
+
+async def _serve_until_signalled(
+    app: web.Application, address: str, announce: Callable[[str], None]
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serve(app, parse_address(address)) as url:
+        announce(url)
+        await stop.wait()

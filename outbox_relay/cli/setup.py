@@ -1,0 +1,69 @@
+"""`keygen`, `migrate`, `rekey` and `prune`."""
+
+import secrets
+
+import click
+
+from outbox_relay.cli.output import admin, counted, json_option, progress, show
+
+
+@click.command()
+def keygen() -> None:
+    """Print a new value for OUTBOX_ENCRYPTION_KEY."""
+    click.echo(secrets.token_hex(32))
+
+
+@click.command()
+@click.option("--sql", "print_sql", is_flag=True, help="Print the statements instead.")
+@click.option(
+    "--from", "from_version", type=int, metavar="N", help="With --sql: start at version N."
+)
+@click.option("--inbox", is_flag=True, help="Install only a receiver's inbox table.")
+@json_option
+def migrate(print_sql: bool, from_version: int | None, inbox: bool, as_json: bool) -> None:
+    """Install or upgrade the schema."""
+    from outbox_relay.schema import SCHEMA_VERSION, inbox_statements, migration_statements
+
+    if print_sql:
+        statements = inbox_statements() if inbox else migration_statements(from_version or 0)
+        show(statements, as_json, lambda _: click.echo("".join(f"{s};\n\n" for s in statements)))
+        return
+    if from_version is not None:
+        raise click.UsageError("--from goes with --sql; otherwise the database says where it is")
+    found = admin().migrate(inbox_only=inbox)
+    if inbox:
+        show({"inbox": True}, as_json, "The inbox is installed.")
+    else:
+        state = "already at" if found == SCHEMA_VERSION else "now at"
+        result = {"from": found, "to": SCHEMA_VERSION}
+        show(result, as_json, f"The schema is {state} version {SCHEMA_VERSION}.")
+
+
+@click.command()
+@json_option
+def rekey(as_json: bool) -> None:
+    """Seal every secret with the first key in OUTBOX_ENCRYPTION_KEY."""
+    with progress("rekeyed") as report:
+        count = admin().rekey(progress=report)
+    message = f"Rekeyed {counted(count, 'subscription')}. The older keys can go."
+    show({"rekeyed": count}, as_json, message)
+
+
+@click.command()
+@click.option("--older-than", metavar="DURATION", help="For events, OUTBOX_RETENTION by default.")
+@click.option("--inbox", is_flag=True, help="Trim a receiver's inbox instead.")
+@json_option
+def prune(older_than: str | None, inbox: bool, as_json: bool) -> None:
+    """Delete finished events. Running relays do this by themselves."""
+    with progress("pruned") as report:
+        if not inbox:
+            count = admin().prune(older_than, progress=report)
+        elif older_than:
+            count = admin().prune_inbox(older_than, progress=report)
+        else:
+            raise click.UsageError("--inbox needs --older-than: a later repeat would take effect")
+    noun = "inbox row" if inbox else "event"
+    show({"pruned": count}, as_json, f"Pruned {counted(count, noun)}.")
+
+
+COMMANDS = [keygen, migrate, rekey, prune]

@@ -1,0 +1,66 @@
+"""Templates, which escape every value, and what they need to show one."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import jinja2
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from outbox_relay.admin import Admin
+from outbox_relay.times import format_duration
+
+ADMIN = web.AppKey("admin", Admin)
+CSRF = web.RequestKey("csrf", str)
+_PAYLOAD_SHOWN = 100_000
+
+
+def render(request: web.Request, page: str, *, status: int = 200, **values: Any) -> web.Response:
+    html = _TEMPLATES.get_template(f"{page}.html").render(
+        request=request,
+        csrf=request.get(CSRF),
+        trace_url=request.app[ADMIN].settings.trace_url,
+        **values,
+    )
+    body = html.encode(errors="replace")
+    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
+
+
+def redirect(path: str, **query: Any) -> web.Response:
+    return web.Response(status=303, headers={"Location": str(URL(path).update_query(query))})
+
+
+def _duration(value: float | timedelta | None) -> str:
+    if value is None:
+        return "–"
+    return format_duration(value.total_seconds() if isinstance(value, timedelta) else value)
+
+
+def _relative(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    if abs(seconds) < 1:
+        return "just now"
+    span = format_duration(round(abs(seconds))).split()[0]
+    return f"{span} ago" if seconds > 0 else f"in {span}"
+
+
+def _pretty(payload: str) -> str:
+    if len(payload) > _PAYLOAD_SHOWN:
+        return f"{payload[:_PAYLOAD_SHOWN]}\n… the API returns all of it"
+    try:
+        return msgspec.json.format(payload)  # changes only the spacing
+    except (msgspec.DecodeError, RecursionError):
+        return payload
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters |= {
+    "duration": _duration,
+    "relative": _relative,
+    "utc": lambda moment, form="%Y-%m-%d %H:%M:%S UTC": moment.astimezone(UTC).strftime(form),
+    "number": "{:,}".format,
+    "pretty": _pretty,
+}

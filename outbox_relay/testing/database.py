@@ -1,0 +1,104 @@
+"""Sets the outbox up for a test, looks into it, and delivers what it holds."""
+
+import asyncio
+import json
+import os
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, overload
+from uuid import UUID
+
+from outbox_relay.connections import connect
+from outbox_relay.drivers import run_in_tx
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.queries import load_queries
+from outbox_relay.relay import Relay
+from outbox_relay.schema import migrate
+from outbox_relay.settings import parse_database_url
+
+_SQL = load_queries("testing")
+_TEST_KEY = "00" * 32
+
+
+@dataclass(frozen=True)
+class EmittedEvent:
+    id: UUID
+    type: str
+    key: str | None
+    tenant: str | None
+    created_at: datetime
+    payload: Any
+
+
+def install_schema(database_url: str) -> None:
+    with connect(parse_database_url(database_url)) as conn:
+        migrate(conn)
+
+
+def reset_schema(database_url: str) -> None:
+    """Deletes every event, subscription and inbox row."""
+    with connect(parse_database_url(database_url)) as conn:
+        conn.execute(_SQL["reset"])
+
+
+@overload
+def emitted(  # type: ignore[overload-overlap]
+    tx: AsyncTx,
+) -> Coroutine[Any, Any, list[EmittedEvent]]: ...
+@overload
+def emitted(tx: object) -> list[EmittedEvent]: ...
+def emitted(tx: object) -> list[EmittedEvent] | Coroutine[Any, Any, list[EmittedEvent]]:
+    """What the transaction open on `tx` has emitted so far. Await it if `tx` is async."""
+    return run_in_tx(tx, _read("own"))
+
+
+def committed(database_url: str) -> list[EmittedEvent]:
+    """Every committed event, oldest first."""
+    with connect(parse_database_url(database_url)) as conn, conn.transaction():
+        events = run_in_tx(conn, _read("committed"))
+    assert isinstance(events, list)
+    return events
+
+
+def assert_emitted(events: Iterable[EmittedEvent], type: str, **fields: Any) -> EmittedEvent:
+    """Returns the one event with this type and these fields, or fails, listing what there is."""
+    events = list(events)
+    wanted = {"type": type} | fields
+    matches = [e for e in events if all(getattr(e, name) == v for name, v in wanted.items())]
+    if len(matches) != 1:
+        listing = "".join(f"\n  {event}" for event in events) or " nothing"
+        raise AssertionError(f"{len(matches)} events match {wanted}, not 1. Emitted:{listing}")
+    return matches[0]
+
+
+def deliver_until_idle(
+    database_url: str, relay: Relay | None = None, *, timeout: float = 30, **settings: Any
+) -> None:
+    """Runs a relay, with `relay`'s handlers, until nothing is due. Loopback is allowed.
+
+    It blocks, on an event loop of its own. Keywords are settings.
+    """
+    defaults = {
+        "database_url": database_url,
+        "listen_url": None,
+        "metrics_address": None,
+        "allow_networks": "127.0.0.0/8,::1/128",
+        "encryption_key": os.environ.get("OUTBOX_ENCRYPTION_KEY") or _TEST_KEY,
+    }
+    run = (relay or Relay()).with_settings(**defaults | settings).run(drain=True)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, asyncio.wait_for(run, timeout)).result()
+
+
+def _read(which: str) -> Call[list[EmittedEvent]]:
+    return Call("emitted", Statement(_SQL["emitted"]), lambda: nullcontext((which,)), _parse)
+
+
+def _parse(text: str) -> list[EmittedEvent]:
+    return [
+        EmittedEvent(UUID(id), type, key, tenant, datetime.fromisoformat(at), json.loads(payload))
+        for id, type, key, tenant, at, payload in json.loads(text)
+    ]
