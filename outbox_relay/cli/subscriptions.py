@@ -1,5 +1,6 @@
 """`subscription …`"""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,7 @@ def _fields(options: dict[str, Any]) -> dict[str, Any]:
         elif name in _LISTS:
             fields[name] = ",".join(value)
         elif name == "secret" and value == "-":
-            fields[name] = click.get_text_stream("stdin").readline().rstrip("\r\n")
+            fields[name] = sys.stdin.readline().rstrip("\r\n")
     return fields
 
 

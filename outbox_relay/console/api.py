@@ -120,7 +120,11 @@ async def _describe(request: web.Request) -> web.Response:
 
 def openapi(admin: Admin) -> dict[str, Any]:
     mode: JsonSchemaMode = "validation"
-    shapes = [s.Error, *(op.gives for op in OPERATIONS), *(op.takes for op in OPERATIONS)]
+    shapes: list[type[BaseModel]] = [
+        s.Error,
+        *(op.gives for op in OPERATIONS),
+        *(op.takes for op in OPERATIONS),
+    ]
     references, definitions = models_json_schema(
         [(shape, mode) for shape in shapes], ref_template="#/components/schemas/{model}"
     )

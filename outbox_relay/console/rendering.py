@@ -16,8 +16,8 @@ CSRF = web.RequestKey("csrf", str)
 _PAYLOAD_SHOWN = 100_000
 
 
-def render(request: web.Request, page: str, *, status: int = 200, **values: Any) -> web.Response:
-    html = _TEMPLATES.get_template(f"{page}.html").render(
+def render(request: web.Request, name: str, /, *, status: int = 200, **values: Any) -> web.Response:
+    html = _TEMPLATES.get_template(f"{name}.html").render(
         request=request,
         csrf=request.get(CSRF),
         trace_url=request.app[ADMIN].settings.trace_url,

@@ -7,6 +7,7 @@ import secrets
 import signal
 import time
 from itertools import count
+from typing import Any
 
 import click
 from aiohttp import web
@@ -20,7 +21,7 @@ from outbox_relay.settings import Address
 from outbox_relay.testing import RecordedRequest
 
 _TYPES = ["order.created", "order.paid", "order.shipped", "invoice.issued", "customer.updated"]
-_SUBSCRIPTIONS = {
+_SUBSCRIPTIONS: dict[str, dict[str, Any]] = {
     "warehouse": {"event_types": "order.*"},
     "analytics": {"batch_size": 50},
     "billing": {"event_types": "order.paid, invoice.*", "max_attempts": 2},

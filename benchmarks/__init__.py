@@ -1,0 +1,1 @@
+"""`python -m benchmarks`. Linux only: it reads CPU and memory from /proc."""

@@ -1,0 +1,154 @@
+"""Runs the cases in turn, several times over, and prints medians and ratios."""
+
+import argparse
+import statistics
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks import calls, chart, live, operations
+from benchmarks import draining as d
+from benchmarks.rig import Rig
+
+drain = d.drain
+# Each group's cases, and the ratios to print: (case, case it is divided by, figure).
+GROUPS = {
+    "drain": (
+        {
+            "relay": drain,
+            "pgqueuer": d.pgqueuer,
+            "bare aiohttp": d.bare,
+            "batches of 100": partial(drain, count=200_000, path="/batch", fields={"batch_size": 100}),
+        },
+        [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")],
+    ),
+    "commits": (
+        {f"{who} commits": partial(live.commits, who=who) for who in live.STATEMENTS},
+        [(f"{who} commits", "pgqueuer commits", "rate") for who in ("relay", "plain")],
+    ),
+    "latency": (
+        {
+            f"{who} {load}": partial(live.latency, who=who, count=count, gap=gap)
+            for load, count, gap in (("idle", 100, 0.08), ("at 1000/s", 4000, 0.001))
+            for who in ("relay", "pgqueuer")
+        },
+        [(f"pgqueuer {load}", f"relay {load}", "p50 ms") for load in ("idle", "at 1000/s")],
+    ),
+    "sustained": (
+        {f"{who} sustained": partial(live.sustained, who=who) for who in live.BACKLOGS},
+        [("relay sustained", "pgqueuer sustained", "rate")],
+    ),
+    "shapes": (
+        {
+            "relay": drain,
+            "1,000 keys": partial(drain, key="mod(n, 1000)"),
+            "32 keys": partial(drain, count=15_000, key="mod(n, 32)"),
+            "1 key": partial(drain, count=1500, key="'one'"),
+            "10,000 idle subscriptions": d.beside_idle,
+            "1,000 busy subscriptions": d.many_busy,
+            "one event to 1,000": d.fan_out,
+        },
+        None,
+    ),
+    "backlog": (
+        {
+            "100,000": partial(drain, count=100_000),
+            "a million": partial(drain, count=1_000_000),
+            "500,000 under a snapshot": d.under_snapshot,
+            "200 of 8 MiB": partial(drain, count=200, size=8 * 1024 * 1024),
+        },
+        [(name, "100,000", "rate") for name in ("a million", "500,000 under a snapshot")],
+    ),
+    "isolation": (
+        {
+            "alone": partial(live.latency, who="relay", count=200, gap=0.08),
+            "beside a hanging endpoint": live.beside_hanging,
+            "idle relay": live.idle,
+        },
+        [("beside a hanging endpoint", "alone", "p95 ms")],
+    ),
+    "features": (
+        {
+            "relay": drain,
+            "HTTPS": partial(d.secure, mutual=False),
+            "mTLS": partial(d.secure, mutual=True),
+            "a 50 ms receiver": partial(drain, count=2000, path="/slow"),
+            "20 KB payloads": partial(drain, count=10_000, size=20_000),
+            "256 KB payloads": partial(drain, count=1000, size=256_000),
+            "chunks of 256 KB": d.chunks,
+            "a filter": partial(drain, fields={"filter": {}}),
+            "a tenth fail": partial(drain, path="/flaky", env={"OUTBOX_RETRY_SCHEDULE": "100ms"}),
+            "handlers": d.handled,
+            "unsampled traces": partial(d.traced, one_in=10**9),
+            "1% traced": partial(d.traced, one_in=100),
+            "100% traced": partial(d.traced, one_in=1),
+            "two workers": partial(drain, arguments=["--workers", "2"]),
+            "pruning meanwhile": partial(drain, env={"OUTBOX_RETENTION": "1s"}),
+        },
+        None,
+    ),
+    "calls": (
+        {name: partial(calls.emit_cost, driver=name) for name in (*calls.DRIVERS, "asyncpg")}
+        | {
+            "psycopg, 10,000 subscriptions": partial(calls.emit_cost, driver="psycopg", subscriptions=10_000),
+            "emit_many_in_tx": calls.emit_many,
+            "receive_in_tx": calls.inbox,
+            "start-up": calls.start_up,
+        },
+        [],
+    ),
+    "operations": ({"lookups": operations.lookups, "bulk": operations.bulk}, []),
+}  # fmt: skip
+
+
+def run_group(rig, name, runs, only):
+    cases, ratios = GROUPS[name]
+    if ratios is None:
+        ratios = [(case, "relay", "rate") for case in cases if case != "relay"]
+    results = {case: [] for case in cases if not only or case in only}
+    for _ in range(runs):
+        for case, samples in results.items():
+            rig.reset()
+            samples.append(cases[case](rig))
+
+    print(f"\n{name}")
+    medians = {
+        case: {figure: statistics.median(run[figure] for run in samples) for figure in samples[0]}
+        for case, samples in results.items()
+    }
+    for case, figures in medians.items():
+        shown = [f"{figure} {n:,.{0 if n >= 100 else 2}f}" for figure, n in figures.items()]
+        print(f"  {case:<32}{'   '.join(shown)}")
+    for top, bottom, figure in ratios:
+        if top in results and bottom in results:
+            each = [
+                a[figure] / b[figure] for a, b in zip(results[top], results[bottom], strict=True)
+            ]
+            spread = f"({min(each):.2f} to {max(each):.2f})"
+            print(
+                f"  {top} / {bottom}, {figure}: {statistics.median(each):.2f}x {spread}", flush=True
+            )
+    return medians
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"all, or some of: {', '.join(GROUPS)}")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", action="append", metavar="CASE")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of events")
+    parser.add_argument("--chart", type=Path, help="draw the drain group into this SVG file")
+    options = parser.parse_args()
+    names = list(GROUPS) if options.groups == ["all"] else options.groups or ["drain", "commits"]
+    if unknown := set(names) - set(GROUPS):
+        parser.error(f"no group is called {unknown.pop()}")
+    with ExitStack() as stack:
+        rig = Rig(stack, options.scale)
+        print(f"Postgres {rig.value('show server_version')}, fsync {rig.value('show fsync')}")
+        for name in names:
+            medians = run_group(rig, name, options.runs, options.only)
+            if name == "drain" and options.chart:
+                options.chart.write_text(chart.draw({c: m["rate"] for c, m in medians.items()}))
+
+
+main()

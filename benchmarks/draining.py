@@ -1,0 +1,97 @@
+"""A backlog is there when the sender starts. Routing it is part of the relay's time."""
+
+import psycopg
+
+from benchmarks.rig import cpu_seconds, peak_megabytes, wait_until
+from outbox_relay import Relay
+
+EVENTS = 50_000
+handlers = Relay()
+
+
+@handlers.handler("store")
+async def store(conn, event):
+    await conn.execute("insert into effects values (%s)", [event.id])
+
+
+def drain(rig, count=EVENTS, path="/ok", copies=1, fields=None, arguments=(), env=None, **events):
+    count = rig.scaled(count)
+    if path:
+        rig.subscribe(path, **fields or {})
+    rig.fill(count, **events)
+    before = rig.postgres_cpu_seconds()
+    with rig.relay(*arguments, **env or {}) as relay:
+        wait_until(lambda: rig.ask()["events"])
+        started, early = cpu_seconds(relay.pid), rig.ask()["events"]
+        rate = rig.rate(count * copies)
+        return {
+            "rate": rate,
+            "MB": peak_megabytes(relay.pid),
+            "relay µs": (cpu_seconds(relay.pid) - started) / max(1, count * copies - early) * 1e6,
+            "postgres µs": (rig.postgres_cpu_seconds() - before) / count / copies * 1e6,
+        }
+
+
+def pgqueuer(rig, count=EVENTS, path="/ok", size=500):
+    rig.fill_peer(count := rig.scaled(count), size)
+    with rig.peer(path):
+        return {"rate": rig.rate(count)}
+
+
+def bare(rig):
+    with rig.process("benchmarks.peers", "bare", count := rig.scaled(EVENTS), rig.http + "/ok"):
+        return {"rate": rig.rate(count)}
+
+
+def beside_idle(rig):
+    rig.subscribe_many(10_000, "'idle.' || n")
+    return drain(rig)
+
+
+def many_busy(rig):
+    rig.subscribe_many(1000, "'busy.' || n")
+    return drain(rig, path=None, event_type="'busy.' || mod(n, 1000)")
+
+
+def fan_out(rig):
+    rig.subscribe_many(1000, "'order.paid'")
+    return drain(rig, EVENTS // 1000, path=None, copies=1000)
+
+
+def under_snapshot(rig):
+    with psycopg.connect(rig.url) as holder:
+        holder.execute("set transaction isolation level repeatable read; select txid_current()")
+        return drain(rig, 500_000)
+
+
+def secure(rig, mutual):
+    fields = {"ca_pem": rig.ca.cert_pem.bytes().decode()}
+    if mutual:
+        client = rig.ca.issue_cert("relay.test")
+        client.private_key_pem.write_to_path(rig.files / "client.key")
+        fields["client_cert_pem"] = client.cert_chain_pems[0].bytes().decode()
+        fields["client_key_ref"] = f"file://{rig.files}/client.key"
+    return drain(rig, 30_000, rig.https + "/ok", fields=fields)
+
+
+def chunks(rig):
+    """A megabyte of 500-byte items goes out as four chunks."""
+    items = "(select json_agg(repeat(md5(i::text), 15)) from generate_series(1, 2000) i)"
+    return drain(rig, 300, copies=4, fields={"envelope": "event"}, payload=items)
+
+
+def traced(rig, one_in):
+    """One event in `one_in` is sampled. The receiver is the collector too."""
+    flags = f"case when mod(n + 1, {one_in}) = 0 then '-01' else '-00' end"
+    environment = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": rig.http + "/spans"}
+    parent = f"'00-' || md5(n::text) || '-' || left(md5(n::text), 16) || {flags}"
+    return drain(rig, 20_000 if one_in == 1 else EVENTS, env=environment, trace=parent)
+
+
+def handled(rig):
+    rig.db.execute("create table effects (id uuid, at timestamptz default clock_timestamp())")
+    rig.subscribe("handler:store")
+    rig.fill(count := rig.scaled(10_000))
+    with rig.relay("--app", "benchmarks.draining:handlers"):
+        wait_until(lambda: rig.value("select count(*) from effects") >= count)
+    return {"rate": count / rig.value("select date_part('epoch', max(at) - min(at)) from effects")}

@@ -1,0 +1,80 @@
+"""What the relay is compared with. Both send the relay's own signed request.
+
+`pgqueuer DATABASE URL`: a tuned PgQueuer worker. `bare COUNT URL`: aiohttp with no database.
+"""
+
+import asyncio
+import gc
+import sys
+import time
+import uuid
+from datetime import UTC, datetime
+
+import aiohttp
+import asyncpg
+import uvloop
+from pgqueuer import AsyncpgDriver, Queries, QueueManager
+from yarl import URL
+
+from outbox_relay.signing import sign
+
+KEY = b"k" * 32
+
+
+def make_session():
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(total=10, connect=5),
+    )
+
+
+async def post(session, url, message_id, created_at, payload):
+    head = f'{{"id":"{message_id}","type":"order.paid","timestamp":"{created_at}","data":'
+    body, now = head.encode() + payload + b"}", str(int(time.time()))
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": "peer/1.0",
+        "webhook-id": message_id,
+        "webhook-timestamp": now,
+        "webhook-signature": sign(KEY, message_id, now, body),
+        "webhook-attempt": "1",
+    }
+    async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
+        response.raise_for_status()
+
+
+async def pgqueuer(database_url, url):
+    manager = QueueManager(Queries(AsyncpgDriver(await asyncpg.connect(database_url))))
+    async with make_session() as session:
+
+        @manager.entrypoint("webhook")
+        async def deliver(job):
+            await post(session, url, f"{job.id:036}", job.created.isoformat(), job.payload)
+
+        await manager.run(batch_size=50, max_concurrent_tasks=200)
+
+
+async def bare(count, url):
+    left = iter(range(int(count)))
+    message_id, now = str(uuid.uuid4()), datetime.now(UTC).isoformat()
+    payload = b'{"pad":"%b"}' % (b"x" * 490)
+
+    async def send(session):
+        for _ in left:
+            await post(session, url, message_id, now, payload)
+
+    async with make_session() as session:
+        await asyncio.gather(*(send(session) for _ in range(32)))
+
+
+async def install_pgqueuer(database_url):
+    conn = await asyncpg.connect(database_url)
+    await Queries(AsyncpgDriver(conn)).install()
+    await conn.close()
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)  # as `outbox-relay run` does
+    uvloop.run({"pgqueuer": pgqueuer, "bare": bare}[sys.argv[1]](sys.argv[2], URL(sys.argv[3])))
