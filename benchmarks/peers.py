@@ -16,9 +16,9 @@ import uvloop
 from pgqueuer import AsyncpgDriver, Queries, QueueManager
 from yarl import URL
 
-from outbox_relay.signing import sign
+from outbox_relay.signing import new_secret, sign, signer
 
-KEY = b"k" * 32
+KEY = signer(new_secret())
 
 
 def make_session():

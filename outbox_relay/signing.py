@@ -32,9 +32,16 @@ def whsec_form(secret: str) -> str:
     return _encode(secret_key(secret))
 
 
-def sign(key: bytes, message_id: str, timestamp: str, body: bytes) -> str:
-    digest = hmac.digest(key, f"{message_id}.{timestamp}.".encode() + body, "sha256")
-    return "v1," + binascii.b2a_base64(digest, newline=False).decode()
+def signer(secret: str) -> hmac.HMAC:
+    """Keyed once, then copied for each signature."""
+    return hmac.new(secret_key(secret), digestmod="sha256")
+
+
+def sign(keyed: hmac.HMAC, message_id: str, timestamp: str, body: bytes) -> str:
+    mac = keyed.copy()
+    mac.update(f"{message_id}.{timestamp}.".encode())
+    mac.update(body)
+    return "v1," + binascii.b2a_base64(mac.digest(), newline=False).decode()
 
 
 def _encode(key: bytes) -> str:

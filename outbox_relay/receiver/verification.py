@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from outbox_relay.errors import InvalidInput, InvalidSignature
-from outbox_relay.signing import secret_key, sign
+from outbox_relay.signing import sign, signer
 
 
 class Headers(Protocol):
@@ -25,7 +25,7 @@ def verify(
     if not isinstance(body, bytes | bytearray | str):
         raise TypeError("body must be the request's raw bytes, not its parsed JSON")
     secrets = [secret_or_secrets] if isinstance(secret_or_secrets, str) else secret_or_secrets
-    if not (keys := [secret_key(secret) for secret in secrets]):
+    if not (keys := [signer(secret) for secret in secrets]):
         raise InvalidInput("verify needs at least one secret")
 
     found = {name.lower(): value for name, value in headers.items()}

@@ -24,7 +24,7 @@ from outbox_relay.telemetry.stats import Stats
 LEASE_SHARE = 0.9  # of a lease may be used; the rest is a margin for abandoning a request
 _TOTAL_BYTES = 64 * 1024 * 1024
 _MOST_UNSETTLED = 5000
-_BUSY_POLL, _QUIET_AFTER, _SLOW_POLL = 0.002, 0.02, 0.05
+_BUSY_POLL, _QUIET_AFTER, _SLOW_POLL = 0.001, 0.02, 0.05
 _DELIVERIES = json.Decoder(list[Delivery])
 _REPORT = json.Decoder(tuple[bool, int, list[Prospect] | None])
 

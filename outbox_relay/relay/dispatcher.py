@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterable
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from outbox_relay import records
 from outbox_relay.records import Answer, Delivery, Outcome
@@ -21,13 +21,7 @@ HANDLER_SLOTS = 10  # each takes a database connection
 _TIMEOUTS = (records.TIMEOUT, records.HANDLER_TIMEOUT)
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-
-
-class Request(NamedTuple):
-    line: Line
-    host: Host
-    opened: Opened
-    batch: list[Delivery]
+Request = tuple[Line, Host, Opened, list[Delivery]]
 
 
 class Dispatcher:
@@ -83,7 +77,7 @@ class Dispatcher:
 
     def start_senders(self) -> None:
         while request := self._next_request():
-            self.senders[self._spawn(self._keep_sending(request))] = request.batch
+            self.senders[self._spawn(self._keep_sending(request))] = request[-1]
 
     def give_back(self, line: Line) -> None:
         """Releases everything that the line has queued."""
@@ -112,7 +106,7 @@ class Dispatcher:
                 self.review(line)
             if len(line.queue) <= line.low_water:
                 self._want_more(line)
-            return Request(line, host, opened, batch)
+            return line, host, opened, batch
         return None
 
     def _pause(self, line: Line, seconds: float) -> None:
@@ -130,22 +124,25 @@ class Dispatcher:
         assert task
         try:
             while request:
-                self.senders[task] = request.batch
+                line, host, opened, batch = request
+                self.senders[task], was_answering = batch, line.answering
                 try:
-                    await self._send(*request)
+                    await self._send(line, opened, batch)
                 finally:
-                    self._rotation.release(request.line, request.host)
-                    if not request.line.in_rotation:
-                        self.review(request.line)
-                        self._note_if_idle(request.line)
+                    self._rotation.release(line, host)
+                    if not line.in_rotation:
+                        self.review(line)
+                        self._note_if_idle(line)
                 if task.cancelling():  # a handler swallowed the cancellation
                     break
-                if request := self._next_request():
+                request = self._next_request()
+                # The same line in the same slot makes no other request possible.
+                if request and not (request[0] is line and was_answering):
                     self.start_senders()
         finally:
             del self.senders[task]
 
-    async def _send(self, line: Line, host: Host, opened: Opened, batch: list[Delivery]) -> None:
+    async def _send(self, line: Line, opened: Opened, batch: list[Delivery]) -> None:
         first, subscription = batch[0], opened.subscription
         started = monotonic()
         if started > first.deadline or (
@@ -179,7 +176,7 @@ class Dispatcher:
             else:
                 self._release(line, batch)
             return
-        seconds, trace_id = round(now - started, 5), trace.trace_id if trace else None
+        seconds, trace_id = now - started, trace.trace_id if trace else None
         for delivery in batch:
             outcome = policy.judge(
                 answer, delivery, subscription, len(batch) > 1, seconds, trace_id

@@ -39,8 +39,9 @@ class Settler:
     def add(self, delivery: Delivery, outcome: Outcome, urgent: bool) -> None:
         self.unsettled.append(delivery)
         self._outcomes.append(outcome)
-        self._has_work.set()
-        if urgent or len(self._outcomes) >= _MOST:
+        if (count := len(self._outcomes)) == 1:
+            self._has_work.set()
+        if urgent or count == _MOST:
             self._urgent.set()
 
     def note_success(self, number: int) -> None:

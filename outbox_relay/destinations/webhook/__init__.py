@@ -30,12 +30,7 @@ class WebhookDestination:
         target = partial(
             Target,
             url=url.with_user(None).with_fragment(None),
-            # Without the threshold, aiohttp rounds longer time-outs up to whole seconds.
-            timeout=ClientTimeout(
-                total=subscription.timeout,
-                connect=transport.connect_timeout,
-                ceil_threshold=float("inf"),
-            ),
+            timeout=subscription.timeout,
             pins=subscription.pinned_cert_sha256,
         )
         self._target, *self._fallbacks = (target(tls=identity) for identity in identities)

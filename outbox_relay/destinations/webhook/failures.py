@@ -12,6 +12,8 @@ from outbox_relay import records
 from outbox_relay.records import Answer
 from outbox_relay.text import excerpt
 
+TIMED_OUT = Answer(error_code=records.TIMEOUT, error="no answer within the time-out")
+
 
 def from_response(response: aiohttp.ClientResponse, start: bytes) -> Answer:
     return Answer(
@@ -43,9 +45,7 @@ def from_error(
     if isinstance(error, aiohttp.ServerFingerprintMismatch):
         return _mtls("cert_pin_mismatch", f"the server's certificate is {error.got.hex()}")
     if isinstance(error, TimeoutError):
-        connecting = isinstance(error, aiohttp.ConnectionTimeoutError)
-        what = "no connection" if connecting else "no answer"
-        return Answer(error_code=records.TIMEOUT, error=f"{what} within the time-out")
+        return Answer(error_code=records.TIMEOUT, error="no connection within the time-out")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return Answer(error_code=records.DNS_ERROR, error=excerpt(f"cannot resolve {error.host}"))
 

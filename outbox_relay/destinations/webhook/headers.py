@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from outbox_relay.records import Delivery, Subscription
-from outbox_relay.signing import secret_key, sign
+from outbox_relay.signing import sign, signer
 from outbox_relay.telemetry.context import Trace
 from outbox_relay.version import VERSION
 
@@ -17,7 +17,7 @@ from outbox_relay.version import VERSION
 class HeaderWriter:
     def __init__(self, subscription: Subscription, url: URL) -> None:
         self._subscription = subscription
-        self._key = secret_key(subscription.secret)
+        self._key = signer(subscription.secret)
         self._prefix = subscription.header_prefix or (subscription.body_signature and "X-Webhook")
         self._fixed = CIMultiDict(
             {
@@ -40,7 +40,7 @@ class HeaderWriter:
         oldest_secret = self._subscription.secret
         for old in reversed(self._subscription.old_secrets):
             if now < old.until:
-                signature += " " + sign(secret_key(old.secret), message_id, timestamp, body)
+                signature += " " + sign(signer(old.secret), message_id, timestamp, body)
                 oldest_secret = old.secret
 
         headers = self._fixed.copy()

@@ -12,6 +12,7 @@ import aiohttp
 from yarl import URL
 
 from outbox_relay.destinations.webhook import addresses, failures
+from outbox_relay.destinations.webhook.deadlines import Deadlines
 from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
 from outbox_relay.records import Answer
 from outbox_relay.settings import Settings
@@ -28,14 +29,18 @@ _dialled: ContextVar[list[str | None]] = ContextVar("dialled")
 @dataclass(frozen=True, slots=True)
 class Target:
     url: URL
-    timeout: aiohttp.ClientTimeout
+    timeout: float
     tls: TlsIdentity
     pins: tuple[str, ...] | None
 
 
 class Transport:
     def __init__(self, settings: Settings) -> None:
-        self.connect_timeout = settings.connect_timeout.total_seconds()
+        # Without the threshold, aiohttp rounds a longer time-out up to whole seconds.
+        self._connect_timeout = aiohttp.ClientTimeout(
+            connect=settings.connect_timeout.total_seconds(), ceil_threshold=float("inf")
+        )
+        self._deadlines = Deadlines()
         self._allowed = settings.allow_networks
         self._sessions: dict[tuple[tuple[str, ...] | None, bool], aiohttp.ClientSession] = {}
 
@@ -45,15 +50,21 @@ class Transport:
         session = self._sessions.get((target.pins, fresh)) or self._open(target.pins, fresh)
         dialled: list[str | None] = []
         _dialled.set(dialled)
+        task = asyncio.current_task()
+        assert task
+        self._deadlines.start(task, target.timeout)
         try:
             response = await session.post(
                 target.url,
                 data=body,
                 headers=headers,
                 allow_redirects=False,
-                timeout=target.timeout,
                 ssl=target.tls.context or True,
             )
+        except asyncio.CancelledError:
+            if not self._deadlines.explains_cancellation(task):
+                raise
+            return failures.TIMED_OUT
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if isinstance(error, _CLOSED) and not (
                 dialled or fresh or isinstance(error, aiohttp.ClientConnectorError)
@@ -62,6 +73,8 @@ class Transport:
                 return await self.post(target, headers, body, fresh=True)
             guarded = bool(target.pins or target.tls.context)
             return failures.from_error(error, dialled, guarded, target.tls.has_certificate)
+        finally:
+            self._deadlines.finish(task)
 
         try:
             success = _SUCCESSES.get(response.status)
@@ -83,7 +96,10 @@ class Transport:
             socket_factory=self._make_socket,
         )
         self._sessions[pins, fresh] = aiohttp.ClientSession(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+            connector=connector,
+            timeout=self._connect_timeout,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
         )
         return self._sessions[pins, fresh]
 

@@ -67,32 +67,29 @@ create index events_by_type on outbox.events (type, seq);
 -- Transactions commit out of sequence order, so a cursor would skip events. A table cannot.
 create table outbox.unrouted (
     event_seq bigint primary key,
-    size integer not null,
-    wakes boolean not null -- true for one row a statement
+    size integer not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_truncate = off);
 
-create function outbox.note_new_events() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+create function outbox.allow_reserved_type() returns boolean
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+    if current_setting('outbox.announcing', true) is distinct from 'on' then
+        raise check_violation using message = 'event types under "outbox." are reserved';
+    end if;
+    return true;
+end $$;
+
+-- Every name in here is qualified, which is as safe as a search_path of its own, and cheaper.
+create function outbox.note_new_events() returns trigger language plpgsql security definer as $$
 begin
     insert into outbox.unrouted
-    select seq, octet_length(payload::text), row_number() over () = 1 from added;
+    select seq, pg_catalog.octet_length(payload::pg_catalog.text) from added
+    where not pg_catalog.starts_with(type, 'outbox.') or outbox.allow_reserved_type();
     return null;
 end $$;
 
 create trigger note_new_events after insert on outbox.events
     referencing new table as added for each statement execute function outbox.note_new_events();
-
-create function outbox.refuse_reserved_type() returns trigger language plpgsql as $$
-begin
-    if current_setting('outbox.announcing', true) is distinct from 'on' then
-        raise check_violation using message = 'event types under "outbox." are reserved';
-    end if;
-    return null;
-end $$;
-
-create trigger refuse_reserved_type after insert on outbox.events
-    for each row when (starts_with(new.type, 'outbox.'))
-    execute function outbox.refuse_reserved_type();
 
 -- NOTIFY makes producers commit one by one, so it is sent only while a relay sleeps.
 -- A sleeping relay holds this lock. If the producer gets it instead, no relay can fall asleep
@@ -108,8 +105,7 @@ begin
 end $$;
 
 create constraint trigger wake_relay after insert on outbox.unrouted
-    deferrable initially deferred for each row when (new.wakes)
-    execute function outbox.wake_relay();
+    deferrable initially deferred for each row execute function outbox.wake_relay();
 
 -- True if producers will notify from now on: this session holds the lock, or another relay does.
 create function outbox.try_to_sleep() returns boolean language sql
@@ -120,21 +116,14 @@ create function outbox.emit(
     type text, payload anycompatible, key text = null, tenant text = null,
     idempotency_key text = null, deliver_at timestamptz = null,
     traceparent text = null, tracestate text = null
-) returns uuid language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+) returns uuid language plpgsql as $$
 #variable_conflict use_column
 declare
     event_id uuid := outbox.new_id();
-    body json;
 begin
-    -- Any other type could bring its own cast, which would run with this function's rights.
-    if pg_typeof(payload) not in ('text'::regtype, 'json'::regtype, 'jsonb'::regtype,
-                                  'varchar'::regtype, 'outbox.payload'::regtype) then
-        raise datatype_mismatch using message = 'payload must be json, jsonb or JSON text';
-    end if;
-    body := payload;
     if idempotency_key is null then
         insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate)
-        values (event_id, emit.type, body, emit.key, emit.tenant, emit.deliver_at,
+        values (event_id, emit.type, emit.payload::json, emit.key, emit.tenant, emit.deliver_at,
                 emit.traceparent, emit.tracestate);
         return event_id;
     end if;
@@ -142,7 +131,7 @@ begin
     loop
         insert into outbox.events
             (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate)
-        values (emit.type, body, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
+        values (emit.type, emit.payload::json, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
                 emit.traceparent, emit.tracestate)
         on conflict (idempotency_key, type, coalesce(tenant, '')) where idempotency_key is not null
         do nothing returning id into event_id;
@@ -161,7 +150,7 @@ create type outbox.new_event as (
 
 -- `events` is a JSON array of outbox.new_event. Returns their ids, in order.
 create function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
-returns uuid[] language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+returns uuid[] language plpgsql as $$
 declare
     batch outbox.new_event[] := array(
         select e from json_populate_recordset(null::outbox.new_event, events) e
@@ -186,4 +175,4 @@ begin
     return ids;
 end $$;
 
-revoke execute on function outbox.emit, outbox.emit_many, outbox.note_new_events from public;
+revoke execute on function outbox.note_new_events from public;

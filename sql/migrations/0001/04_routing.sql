@@ -83,18 +83,23 @@ begin
                         outbox.lane(tenant, key, deliver_at) as lane
                  from outbox.events where seq = given.seq offset 0) e
     ), kind as materialized (
-        select tenant, type, array_agg(seq) as members, array_agg(size) as sizes,
+        select tenant, type, min(seq) as oldest,
                case when target is null then outbox.candidates(tenant, type)
                     when target = any(outbox.candidates(tenant, type)) then array[target]
                     else '{}' end as candidates
         from event group by tenant, type
     ), cut as materialized (
-        select max(seq) as through from (
-            select m.seq, sum(cardinality(candidates)) over earlier as rows_before,
-                   sum(m.size) over earlier as bytes_before
-            from kind, unnest(members, kind.sizes) m (seq, size)
-            window earlier as (order by m.seq rows between unbounded preceding and 1 preceding)
-        ) running where rows_before is null or (rows_before < most_rows and bytes_before < most_bytes)
+        -- Seldom needed, so the cheap bound is tried first.
+        select case when cardinality(seqs) * (select max(cardinality(candidates)) from kind) > most_rows
+                      or (select sum(size) from event) > most_bytes
+        then (
+            select max(seq) from (
+                select seq, sum(cardinality(candidates)) over earlier as rows_before,
+                       sum(size) over earlier as bytes_before
+                from event join kind using (tenant, type)
+                window earlier as (order by seq rows between unbounded preceding and 1 preceding)
+            ) running where rows_before is null or (rows_before < most_rows and bytes_before < most_bytes)
+        ) else seqs[cardinality(seqs)] end as through
     ), taker as materialized (
         select kind.tenant, kind.type, s.*
         from kind, unnest(candidates) candidate,
@@ -103,7 +108,7 @@ begin
                         (select min(next_seq) from outbox.backfills
                          where subscription = number and purpose = 'route') as backfilled_from
                  from outbox.subscriptions where number = candidate offset 0) s
-        where members[1] <= (select cut.through from cut)
+        where oldest <= (select cut.through from cut)
     ), parsed as materialized (
         select seq, tenant, type, size, lane, deliver_at,
                case when (tenant, type) in (select tenant, type from taker where filter is not null)

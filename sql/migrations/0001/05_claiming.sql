@@ -169,6 +169,13 @@ begin
     into deliveries, payloads
     from (select * from leased order by place) p,
     lateral (select * from outbox.events where seq = p.event_seq offset 0) e;
+
+    if coalesce(cardinality(payloads), 0) < cardinality(picked) then -- events were deleted by hand
+        perform outbox.lock_lanes(exclusive => false), outbox.finish(array(
+            select ctid from outbox.pending p where lease = request.token
+               and not exists (select from outbox.events where seq = p.event_seq)
+        ));
+    end if;
 end $$;
 
 create type outbox.prospect as (
