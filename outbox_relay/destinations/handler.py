@@ -83,7 +83,9 @@ class HandlerDestination:
                 raise TimeoutError  # the handler swallowed the cancellation, or never yielded
             _require_usable(conn)
             await conn.execute(_acknowledgement(delivery, time.monotonic() - started, trace))
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None  # the relay has abandoned it
             if time.monotonic() - started >= self._subscription.timeout:
                 await conn.close()  # it may have been left in the middle of a statement
                 return Answer(error_code=records.HANDLER_TIMEOUT, error="the handler timed out")
@@ -123,7 +125,7 @@ def _acknowledgement(delivery: Delivery, seconds: float, trace: Trace | None) ->
     return sql.SQL(_SQL["finish_handler"]).format(outcome=msgspec.json.encode(outcome).decode())
 
 
-def _failure(error: Exception, delivery: Delivery) -> Answer:
+def _failure(error: BaseException, delivery: Delivery) -> Answer:
     # An exception's message may quote the payload: it goes to the attempt log, not to this one.
     frames = "".join(traceback.format_tb(error.__traceback__))
     log.warning(

@@ -41,6 +41,16 @@ class _AsyncCloser(Protocol):
     def close(self) -> Awaitable[Any]: ...
 
 
+class _Context(Protocol):
+    def __enter__(self) -> Any: ...
+
+
+class _Closer(Protocol):
+    def close(self) -> None: ...
+
+
+# By their methods, so that a type checker needs none of the drivers installed.
+SyncTx: TypeAlias = _Context | _Closer
 AsyncTx: TypeAlias = _AsyncContext | _AsyncCloser
 
 

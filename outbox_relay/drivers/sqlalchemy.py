@@ -25,4 +25,11 @@ def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
         raise contract.not_in_transaction("use an isolation_level other than AUTOCOMMIT")
     numbered = conn.dialect.paramstyle == "numeric_dollar"
     sql = statement.numbered if numbered else statement.percent
-    return conn.exec_driver_sql(sql, parameters).scalar_one()
+    driver: Any = conn.connection.driver_connection
+    if (threshold := getattr(driver, "prepare_threshold", None)) is None:
+        return conn.exec_driver_sql(sql, parameters).scalar_one()
+    driver.prepare_threshold = None  # psycopg would prepare it, and PgBouncer may be in between
+    try:
+        return conn.exec_driver_sql(sql, parameters).scalar_one()
+    finally:
+        driver.prepare_threshold = threshold

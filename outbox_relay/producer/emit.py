@@ -8,7 +8,7 @@ from typing import Any, overload
 from uuid import UUID
 
 from outbox_relay.drivers import run_in_tx
-from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
 from outbox_relay.errors import InvalidEvent
 from outbox_relay.producer.new_event import COLUMNS, Label, NewEvent, to_columns
 from outbox_relay.producer.tracing import traced
@@ -20,7 +20,7 @@ _MOST_BATCH_BYTES = 256 * 1024 * 1024  # well within the gigabyte that Postgres 
 
 
 @overload
-def emit_in_tx(  # type: ignore[overload-overlap]
+def emit_in_tx(
     tx: AsyncTx,
     type: str,
     payload: object,
@@ -32,7 +32,7 @@ def emit_in_tx(  # type: ignore[overload-overlap]
 ) -> Coroutine[Any, Any, UUID]: ...
 @overload
 def emit_in_tx(
-    tx: object,
+    tx: SyncTx,
     type: str,
     payload: object,
     *,
@@ -61,11 +61,9 @@ def emit_in_tx(
 
 
 @overload
-def emit_many_in_tx(  # type: ignore[overload-overlap]
-    tx: AsyncTx, events: Iterable[NewEvent]
-) -> Coroutine[Any, Any, list[UUID]]: ...
+def emit_many_in_tx(tx: AsyncTx, events: Iterable[NewEvent]) -> Coroutine[Any, Any, list[UUID]]: ...
 @overload
-def emit_many_in_tx(tx: object, events: Iterable[NewEvent]) -> list[UUID]: ...
+def emit_many_in_tx(tx: SyncTx, events: Iterable[NewEvent]) -> list[UUID]: ...
 def emit_many_in_tx(
     tx: object, events: Iterable[NewEvent]
 ) -> list[UUID] | Coroutine[Any, Any, list[UUID]]:

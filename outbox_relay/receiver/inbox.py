@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any, overload
 
 from outbox_relay.drivers import run_in_tx
-from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
 from outbox_relay.errors import InvalidInput
 from outbox_relay.producer.new_event import Label, label_text
 from outbox_relay.queries import load_queries
@@ -14,11 +14,9 @@ _RECEIVE = Statement(load_queries("in_tx")["receive"])
 
 
 @overload
-def receive_in_tx(  # type: ignore[overload-overlap]
-    tx: AsyncTx, consumer: str, message_id: Label
-) -> Coroutine[Any, Any, bool]: ...
+def receive_in_tx(tx: AsyncTx, consumer: str, message_id: Label) -> Coroutine[Any, Any, bool]: ...
 @overload
-def receive_in_tx(tx: object, consumer: str, message_id: Label) -> bool: ...
+def receive_in_tx(tx: SyncTx, consumer: str, message_id: Label) -> bool: ...
 def receive_in_tx(tx: object, consumer: str, message_id: Label) -> bool | Coroutine[Any, Any, bool]:
     """True the first time that `consumer` sees this message. Await it if `tx` is async.
 

@@ -10,11 +10,8 @@ from outbox_relay.records import Delivery
 from outbox_relay.relay.claimer import LEASE_SHARE
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.dispatcher import Dispatcher
-from outbox_relay.relay.line import FIRST_WINDOW
 from outbox_relay.relay.settler import Settler
 from outbox_relay.settings import Settings
-
-_STALE_SECONDS = 1
 
 
 class LeaseKeeper:
@@ -67,7 +64,7 @@ class LeaseKeeper:
                     sender.cancel()
             for line in list(self._dispatcher.holding):
                 # An endpoint that has slowed down should not keep work from other relays.
-                hoarding = len(line.queue) > 2 * max(FIRST_WINDOW, line.low_water, line.in_flight)
-                if hoarding and line.queue[0].claimed_at < now - _STALE_SECONDS:
+                if line.is_hoarding(now):
+                    line.answering = False
                     self._dispatcher.give_back(line)
             self._dispatcher.start_senders()

@@ -67,6 +67,11 @@ class Line:
         rows = int(requests) * subscription.batch_size
         return min(rows, max(share * self.claim_factor, subscription.batch_size))
 
+    def is_hoarding(self, now: float) -> bool:
+        batch_size = self.opened.subscription.batch_size if self.opened else 1
+        needed = 2 * max(FIRST_WINDOW, self.in_flight) * batch_size
+        return len(self.queue) > needed and self.queue[0].claimed_at < now - 10 * _HORIZON
+
     def take(self, batch_size: int) -> list[Delivery]:
         """The deliveries for the next request."""
         queue = self.queue

@@ -13,7 +13,7 @@ from uuid import UUID
 
 from outbox_relay.connections import connect
 from outbox_relay.drivers import run_in_tx
-from outbox_relay.drivers.contract import AsyncTx, Call, Statement
+from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
 from outbox_relay.queries import load_queries
 from outbox_relay.relay import Relay
 from outbox_relay.schema import migrate
@@ -45,11 +45,11 @@ def reset_schema(database_url: str) -> None:
 
 
 @overload
-def emitted(  # type: ignore[overload-overlap]
+def emitted(
     tx: AsyncTx,
 ) -> Coroutine[Any, Any, list[EmittedEvent]]: ...
 @overload
-def emitted(tx: object) -> list[EmittedEvent]: ...
+def emitted(tx: SyncTx) -> list[EmittedEvent]: ...
 def emitted(tx: object) -> list[EmittedEvent] | Coroutine[Any, Any, list[EmittedEvent]]:
     """What the transaction open on `tx` has emitted so far. Await it if `tx` is async."""
     return run_in_tx(tx, _read("own"))

@@ -4,7 +4,6 @@ import asyncio
 import time
 from functools import partial
 
-from aiohttp import ClientTimeout
 from yarl import URL
 
 from outbox_relay.destinations.webhook.chunks import split_into_chunks

@@ -1,0 +1,86 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from pytest_postgresql.janitor import DatabaseJanitor
+
+from outbox_relay.testing import RecordingReceiver, ThrowawayPostgres, install_schema
+from tests.support.outbox import Outbox
+from tests.support.pgbouncer import run_pgbouncer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# The developer's own settings must not lead a test to their database, collector or cloud.
+for name in list(os.environ):
+    if name.startswith(("OUTBOX_", "OTEL_", "AWS_", "PG")) and name != "OUTBOX_POSTGRES_BIN":
+        del os.environ[name]
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
+
+
+def janitor(server, name, **more):
+    login = {"user": "postgres", "password": server.password}
+    return DatabaseJanitor(host="127.0.0.1", port=server.port, dbname=name, **login, **more)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with (
+        ThrowawayPostgres(fsync="off", max_prepared_transactions=2) as server,
+        janitor(server, "migrated"),
+    ):
+        install_schema(server.url.removesuffix("postgres") + "migrated")
+        yield server
+
+
+@pytest.fixture
+def new_database(postgres):
+    with ExitStack() as stack:
+
+        def create(**options):
+            name = f"test_{uuid.uuid4().hex}"
+            stack.enter_context(janitor(postgres, name, **options))
+            return postgres.url.removesuffix("postgres") + name
+
+        yield create
+
+
+@pytest.fixture
+def empty_url(new_database):
+    return new_database()
+
+
+@pytest.fixture
+def receiver():
+    with RecordingReceiver() as server:
+        yield server
+
+
+@pytest.fixture
+def outbox(new_database, receiver, tmp_path):
+    with Outbox(new_database(template_dbname="migrated"), receiver, tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+def own_server(receiver, tmp_path):
+    """An outbox on a Postgres of its own, `.server`, that a test may stop."""
+    with ThrowawayPostgres() as server:
+        install_schema(server.url)
+        with Outbox(server.url, receiver, tmp_path) as made:
+            made.server = server
+            yield made
+
+
+@pytest.fixture
+def pgbouncer_url(outbox):
+    with run_pgbouncer(outbox.url) as url:
+        yield url

@@ -1,0 +1,77 @@
+import psycopg
+import pytest
+
+from outbox_relay import emit_in_tx
+from tests.support.outbox import data_of
+
+
+def test_the_function_an_insert_and_copy_all_deliver(outbox, receiver):
+    outbox.subscribe()
+    outbox.db.execute("select outbox.emit('a', '1', key => 'k')")
+    outbox.db.execute("select outbox.emit('a', to_jsonb(2), key => 'k')")
+    outbox.db.execute("insert into outbox.events (type, payload, key) values ('a', '3', 'k')")
+    with outbox.db.cursor().copy("copy outbox.events (type, payload, key) from stdin") as copy:
+        copy.write("a\t4\tk\na\t5\tk\n")
+    outbox.deliver()
+    assert data_of(receiver.requests) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"type": "a b"}, "type is"),
+        ({"type": None}, "type is"),
+        ({"type": "outbox.x"}, "reserved"),
+        ({"payload": None}, "payload is"),
+        ({"payload": f'"{"x" * 8 * 1024 * 1024}"'}, "8 MiB"),
+        ({"key": ""}, "1 to 255"),
+        ({"tenant": "*"}, "tenant is"),
+        ({"deliver_at": "infinity"}, "years"),
+    ],
+)
+def test_the_table_holds_sql_producers_to_the_rules(outbox, bad, cause):
+    row = {"type": "a", "payload": '"private"'} | bad
+    insert = f"insert into outbox.events ({', '.join(row)}) values ({', '.join(['%s'] * len(row))})"
+    with pytest.raises(psycopg.errors.CheckViolation, match=cause) as refused:
+        outbox.db.execute(insert, list(row.values()))
+    assert "private" not in str(refused.value)
+
+
+def test_a_prepared_transaction_is_delivered_by_the_tick(outbox, receiver):
+    outbox.subscribe()
+    outbox.start(tick="200ms")
+    outbox.wait_until_asleep()
+    conn = outbox.connect()
+    conn.tpc_begin("two-phase")
+    conn.execute("set local outbox.notify = off")
+    emit_in_tx(conn, "a", "prepared")
+    conn.tpc_prepare()
+    outbox.emit("later")
+    receiver.wait_for(1)
+    conn.tpc_commit()
+    assert data_of(receiver.wait_for(2)) == ["later", "prepared"]
+
+
+def test_producers_notify_only_while_a_relay_sleeps(outbox):
+    ears = outbox.connect(autocommit=True)
+    ears.execute("listen outbox")
+    outbox.emit()
+    outbox.db.execute("select outbox.try_to_sleep()")
+    ears.execute("notify outbox, 'asleep'")
+    with outbox.connect() as producer:
+        emit_in_tx(producer, "a", 1)
+    assert [note.payload for note in ears.notifies(timeout=10, stop_after=2)] == ["asleep", ""]
+
+
+def test_a_sleeping_relay_is_woken_every_time(outbox, receiver):
+    outbox.subscribe()
+    outbox.start(tick="1h")
+    long_transaction = outbox.connect()
+    emit_in_tx(long_transaction, "a", "slow")
+    for count in range(1, 21):
+        outbox.wait_until_asleep()
+        outbox.emit()
+        receiver.wait_for(count, timeout=5)
+    outbox.wait_until_asleep()
+    long_transaction.commit()
+    assert data_of(receiver.wait_for(21, timeout=5))[-1] == "slow"

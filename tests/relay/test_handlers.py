@@ -1,0 +1,162 @@
+import asyncio
+from contextlib import suppress
+
+import psycopg
+import pytest
+
+from outbox_relay import InvalidInput, Relay, emit_in_tx
+from outbox_relay.testing import deliver_until_idle
+from tests.support.outbox import data_of, wait_until
+
+app = Relay()
+
+
+@app.handler("work")
+async def store(conn, event):
+    await conn.execute("insert into effects values (%s)", [str(event.payload)])
+
+
+def relay_that(after_storing):
+    relay = Relay()
+
+    @relay.handler("work")
+    async def handle(conn, event):
+        await store(conn, event)
+        await after_storing(conn, event)
+
+    return relay
+
+
+@pytest.fixture(autouse=True)
+def effects(outbox):
+    outbox.db.execute("create table effects (payload text, n serial)")
+    return lambda: [payload for (payload,) in outbox.rows("select payload from effects order by n")]
+
+
+def test_changes_and_new_events_commit_only_with_a_success(outbox, receiver, effects, caplog):
+    async def fail_once(conn, event):
+        await emit_in_tx(conn, "handled", event.payload, key=event.key)
+        if event.attempt == 1:
+            raise ValueError(f"cannot take {event.payload}")
+
+    outbox.subscribe("handler:work", event_types="order.*")
+    outbox.subscribe(event_types="handled")
+    outbox.emit_many(["card-1", "card-2"], key=lambda _: "k")
+    outbox.deliver(relay_that(fail_once))
+    assert effects() == data_of(receiver.requests) == ["card-1", "card-2"]
+    assert outbox.count("outbox.attempts where error = 'ValueError: cannot take card-1'") == 1
+    assert "ValueError" in caplog.text
+    assert not any("card-1" in str(vars(record)) for record in caplog.records)
+
+
+async def swallow_failure(conn, _):
+    with suppress(psycopg.Error):
+        await conn.execute("select 1 / 0")
+
+
+async def swallow_commit(conn, _):
+    with suppress(psycopg.Error):
+        await conn.execute("commit")
+    await conn.execute("insert into effects values ('after')")
+
+
+async def swallow_time_out(*_):
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(60)
+
+
+async def cancel_itself(*_):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("mischief", "code"),
+    [
+        (lambda conn, _: conn.commit(), "HANDLER_ERROR"),
+        (lambda conn, _: conn.rollback(), "HANDLER_ERROR"),
+        (lambda conn, _: conn.close(), "HANDLER_ERROR"),
+        (lambda conn, _: conn.execute("select pg_terminate_backend(pg_backend_pid())"), None),
+        (swallow_commit, "HANDLER_ERROR"),
+        (swallow_failure, "HANDLER_ERROR"),
+        (cancel_itself, "HANDLER_ERROR"),
+        (lambda *_: asyncio.sleep(60), "HANDLER_TIMEOUT"),
+        (lambda conn, _: conn.execute("select pg_sleep(60)"), "HANDLER_TIMEOUT"),
+        (swallow_time_out, "HANDLER_TIMEOUT"),
+    ],
+)
+def test_a_handler_cannot_end_its_transaction_or_outstay_it(outbox, effects, mischief, code):
+    tries = []
+
+    async def once(conn, event):
+        tries.append(event.attempt)
+        if len(tries) == 1:
+            await mischief(conn, event)
+
+    outbox.subscribe("handler:work", timeout="1s")
+    outbox.emit(1)
+    outbox.deliver(relay_that(once))
+    assert effects() == ["1"]
+    assert outbox.value("select max(error_code) from outbox.attempts") == code
+    assert tries == [1, 2 if code else 1]  # a lost connection is not the handler's failure
+
+
+def test_a_lost_lease_rolls_the_changes_back(outbox, effects):
+    thefts = []
+
+    async def lose_lease_once(*_):
+        if not thefts:
+            thefts.append(outbox.connect(autocommit=True).execute(
+                "update outbox.pending set lease = 1, lease_until = now()"
+            ))  # fmt: skip
+
+    outbox.subscribe("handler:work")
+    outbox.emit(1)
+    outbox.deliver(relay_that(lose_lease_once))
+    assert effects() == ["1"]
+    assert outbox.count("outbox.attempts") == 1
+
+
+def test_only_a_replica_with_the_handler_claims_and_it_is_told_at_once(outbox, effects):
+    outbox.subscribe("handler:work")
+    event_id = outbox.emit(0)
+    outbox.start(tick="1h")
+    outbox.wait_until_routed()
+    wait_until(lambda: outbox.count("outbox.live_relays"))
+    assert "has the handler work" in outbox.admin.events.story(event_id)["deliveries"][0]["waiting"]
+    outbox.start(app, tick="1h")
+    for number in range(1, 10):
+        outbox.emit(number)
+        wait_until(lambda count=number + 1: len(effects()) == count, 5)
+
+
+def test_the_command_and_the_test_helper_run_an_apps_handlers(outbox, effects):
+    outbox.subscribe("handler:work")
+    outbox.emit("by command")
+    outbox.ok("run", "--drain", "--app", "tests.relay.test_handlers:app")
+    outbox.emit("by helper")
+    deliver_until_idle(outbox.url, app, encryption_key=outbox.settings["encryption_key"])
+    assert effects() == ["by command", "by helper"]
+
+
+async def test_cancelling_run_finishes_the_work_in_hand(outbox, effects):
+    entered = asyncio.Event()
+
+    async def linger(*_):
+        entered.set()
+        await asyncio.sleep(0.3)
+
+    outbox.subscribe("handler:work")
+    outbox.emit(1)
+    running = asyncio.create_task(relay_that(linger).with_settings(**outbox.settings).run())
+    await entered.wait()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert effects() == ["1"]
+
+
+def test_a_handler_must_be_async_and_named_once():
+    with pytest.raises(InvalidInput, match="async def"):
+        Relay().handler("plain")(print)
+    with pytest.raises(InvalidInput, match="already"):
+        app.handler("work")(store)

@@ -1,0 +1,169 @@
+import time
+from collections import defaultdict
+from email.utils import formatdate
+
+import msgspec
+import pytest
+from aiohttp import web
+
+from outbox_relay.admin.trial import load_rows
+from outbox_relay.records import Answer, Delivery
+from outbox_relay.relay.policy import judge
+from outbox_relay.sealing import read_subscription
+from tests.support.outbox import data_of, wait_until
+
+
+def test_retries_end_in_a_dead_letter_with_their_history(outbox, receiver):
+    receiver.respond = lambda _: web.Response(status=500, text="no")
+    outbox.subscribe(max_attempts=3)
+    event_id = outbox.emit()
+    outbox.deliver()
+    sent = [(r.headers["webhook-id"], r.headers["webhook-attempt"]) for r in receiver.requests]
+    assert sent == [(str(event_id), attempt) for attempt in "123"]
+    log = outbox.rows("select attempt, status, response from outbox.attempts order by 1")
+    assert log == [(attempt, 500, "no") for attempt in (1, 2, 3)]
+    delivery = outbox.rows("select status, attempts, last_error from outbox.deliveries")
+    assert delivery == [("failed", 3, "HTTP 500 Internal Server Error")]
+
+
+def test_client_errors_are_final_when_asked(outbox, receiver):
+    receiver.respond = lambda request: request.json["data"]
+    outbox.subscribe(retry_client_errors=False, max_attempts=2)
+    outbox.emit_many([400, 404, 408, 425, 429, 500])
+    outbox.deliver(failure_threshold=99)
+    attempts = outbox.rows("select status, count(*) from outbox.attempts group by 1")
+    assert dict(attempts) == {400: 1, 404: 1, 408: 2, 425: 2, 429: 2, 500: 2}
+
+
+def test_retry_after_is_honoured_up_to_an_hour(outbox, receiver):
+    waits = {
+        "120": 120, formatdate(time.time() + 600, usegmt=True): 600, "31536000": 3600,
+        "9" * 400: 3600, "-5": 0, "soon": 0, "Mon, 01 Jan 2001 00:00:00 GMT": 0,
+    }  # fmt: skip
+
+    def respond(request):
+        first = request.headers["webhook-attempt"] == "1"
+        return (
+            web.Response(status=429, headers={"Retry-After": request.json["data"]})
+            if first
+            else 200
+        )
+
+    receiver.respond = respond
+    outbox.subscribe()
+    ids = outbox.emit_many(waits)
+    outbox.start()
+    wait_until(lambda: outbox.count("outbox.attempts") == len(waits) + 3)
+    left = "coalesce(date_part('epoch', next_attempt_at - now()), 0)"
+    found = dict(outbox.rows(f"select event_id, {left} from outbox.deliveries"))
+    assert [found[event_id] for event_id in ids] == pytest.approx(list(waits.values()), abs=40)
+
+
+def test_a_retry_waits_a_random_part_of_its_step_and_the_last_step_repeats(outbox):
+    outbox.subscribe(retry_schedule="10s,100s", max_attempts=10_000)
+    with outbox.admin._access.session() as session:
+        (row,) = load_rows(outbox.admin._access, session, [1])
+    subscription = read_subscription(row, outbox.admin._access.keyring)
+    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, None, 0, 0, 0, False, False, False)
+    for spent, step in ((0, 10), (1, 100), (4999, 100)):
+        delivery, failure = msgspec.structs.replace(blank, attempts=spent), Answer(error_code="X")
+        delays = [judge(failure, delivery, subscription, False, 0, None).delay for _ in range(500)]
+        assert 0 <= min(delays) < step * 0.2 < step * 0.8 < max(delays) <= step
+
+
+def test_410_disables_and_the_delivery_waits(outbox, receiver):
+    receiver.respond = lambda request: 410 if request.path == "/gone" else 200
+    gone = outbox.subscribe("/gone", tenant="t", max_attempts=1)
+    outbox.subscribe("/watch", tenant="t", event_types="outbox.*")
+    outbox.emit("kept", tenant="t")
+    outbox.start()
+    notice = receiver.wait_for(2)[1].json
+    assert (notice["type"], notice["tenant"]) == ("outbox.subscription.disabled", "t")
+    assert notice["data"]["subscription_id"] == str(gone["id"])
+    assert "410" in outbox.admin.subscriptions.show(gone["id"])["auto_disabled_reason"]
+    receiver.respond = 200
+    outbox.db.execute("update outbox.subscriptions set active = true")
+    assert data_of(receiver.wait_for(3))[2] == "kept"
+    kept = "consecutive_failures, auto_disabled_at, auto_disabled_reason"
+    assert set(outbox.rows(f"select {kept} from outbox.subscriptions")) == {(0, None, None)}
+
+
+def test_dead_letter_notices_go_only_to_those_who_name_them_and_cannot_loop(outbox, receiver):
+    receiver.respond = 500
+    outbox.subscribe("/all", max_attempts=1)
+    outbox.subscribe("/watch", max_attempts=1, event_types="outbox.delivery.dead")
+    event_id = outbox.emit("private")
+    outbox.deliver()
+    assert [request.path for request in receiver.requests] == ["/all", "/watch"]
+    assert receiver.requests[1].json["data"]["event_id"] == str(event_id)
+    assert b"private" not in receiver.requests[1].body
+    assert outbox.count("outbox.events") == 2
+
+
+@pytest.mark.parametrize(("disable_after", "failures"), [("0", 4), ("2s", 6)])
+def test_a_subscription_that_only_fails_is_disabled_and_keeps_queueing(
+    outbox, receiver, disable_after, failures
+):
+    receiver.respond = 500
+    subscription = outbox.subscribe()
+    outbox.emit()
+    outbox.start(failure_threshold=4, disable_after=disable_after)
+    wait_until(lambda: outbox.health(subscription) == "disabled")
+    assert failures - (disable_after != "0") <= len(receiver.requests) <= failures
+    outbox.emit()
+    wait_until(lambda: outbox.admin.subscriptions.show(subscription["id"])["pending"] == 2)
+
+
+def test_a_long_outage_gets_only_probes_and_then_everything_in_order(outbox, receiver):
+    receiver.respond = 503
+    subscription = outbox.subscribe()
+    outbox.emit_many(range(10_000), key=lambda n: n % 500)
+    outbox.spawn()
+    wait_until(lambda: outbox.health(subscription) == "circuit open")
+    wait_until(lambda: outbox.value("select probes from outbox.subscriptions") == 1)
+    wait_until(lambda: outbox.count("outbox.pending where lease is not null") == 0)
+    before = len(receiver.requests)
+    probe = receiver.wait_for(before + 1)[-1]
+    receiver.respond = 200
+    assert before < 60
+    assert probe.received_at - receiver.requests[before - 1].received_at > 1
+    assert probe.headers["webhook-attempt"] == "1"
+
+    outbox.wait_until_idle(120)
+    by_key = defaultdict(list)
+    for number in data_of(receiver.requests[before + 1 :]):
+        by_key[number % 500].append(number)
+    assert by_key == {key: list(range(key, 10_000, 500)) for key in range(500)}
+    assert outbox.health(subscription) == "healthy"
+
+
+def test_a_short_outage_at_default_settings_kills_nothing(outbox, receiver):
+    def respond(request):
+        return 503 if request.received_at < receiver.requests[0].received_at + 2 else 200
+
+    receiver.respond = respond
+    subscription = outbox.subscribe()
+    outbox.emit_many(range(50))
+    outbox.spawn(retry_schedule=None)
+    outbox.wait_until_idle()
+    assert outbox.count("outbox.deliveries where status = 'delivered'") == 50
+    assert outbox.health(subscription) == "healthy"
+
+
+def test_bad_events_do_not_keep_good_ones_out(outbox, receiver):
+    receiver.respond = lambda request: 500 if request.json["data"] == "bad" else 200
+    outbox.subscribe(retry_schedule="1h")
+    outbox.emit_many(["bad"] * 10)
+    outbox.start()
+    receiver.wait_for(10)
+    outbox.emit_many(["good"] * 30)
+    wait_until(lambda: outbox.count("outbox.deliveries where status = 'delivered'") == 30)
+
+
+def test_a_bad_head_of_the_only_key_ends_as_a_dead_letter(outbox, receiver):
+    receiver.respond = lambda request: 500 if request.json["data"] == "bad" else 200
+    outbox.subscribe(max_attempts=4)
+    outbox.emit_many(["bad", 1, 2], key=lambda _: "k")
+    outbox.deliver(failure_threshold=3)
+    assert data_of(receiver.requests) == ["bad"] * 4 + [1, 2]
+    assert outbox.count("outbox.dead_letters") == 1

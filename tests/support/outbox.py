@@ -1,0 +1,200 @@
+"""A migrated database, with short ways to emit, subscribe and run relays."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psycopg
+
+from outbox_relay import Admin, NewEvent, Relay, emit_in_tx, emit_many_in_tx
+
+ROOT = Path(__file__).parents[2]
+KEY = "1f" * 32
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def http(url, method="GET", data=None, **headers):
+    """The status and body; or (None, "") if nothing listens there yet."""
+    request = urllib.request.Request(url, data, headers, method=method)
+    try:
+        with urllib.request.urlopen(request, timeout=20) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+    except OSError:
+        return None, ""
+
+
+def data_of(requests):
+    return [request.json["data"] for request in requests]
+
+
+async def hang(_):
+    await asyncio.Event().wait()
+
+
+class Gate:
+    """A responder that holds every request until it is opened."""
+
+    def __init__(self):
+        self._opened = Future()
+
+    def open(self, status=200):
+        self._opened.set_result(status)
+
+    async def __call__(self, _):
+        return await asyncio.shield(asyncio.wrap_future(self._opened))
+
+
+class Outbox(ExitStack):
+    def __init__(self, url, receiver, directory):
+        super().__init__()
+        self.url, self.receiver, self.directory = url, receiver, directory
+        self.settings = {
+            "database_url": url,
+            "encryption_key": KEY,
+            "allow_networks": "127.0.0.0/8,::1/128",
+            "retry_schedule": "30ms",
+        }
+        self.admin = Admin(**self.settings)
+        self.db = self.connect(autocommit=True)
+        self.log = directory / "processes.log"
+
+    def connect(self, url=None, **options):
+        conn = psycopg.connect(url or self.url, **options)
+        self.callback(conn.close)
+        return conn
+
+    def rows(self, query, *parameters):
+        return self.db.execute(query, parameters or None).fetchall()
+
+    def value(self, query, *parameters):
+        return self.rows(query, *parameters)[0][0]
+
+    def count(self, what):
+        return self.value(f"select count(*) from {what}")
+
+    def emit(self, payload=None, type="order.paid", **labels):
+        with self.db.transaction():
+            return emit_in_tx(self.db, type, payload, **labels)
+
+    def emit_many(self, payloads, type="order.paid", key=lambda payload: None, **labels):
+        events = [NewEvent(type, payload, key=key(payload), **labels) for payload in payloads]
+        with self.db.transaction():
+            return emit_many_in_tx(self.db, events)
+
+    def subscribe(self, url="/", **fields):
+        url = self.receiver.url + url if url.startswith("/") else url
+        return self.admin.subscriptions.add(url, **fields)
+
+    def health(self, subscription):
+        return self.admin.subscriptions.show(subscription["id"])["health"]
+
+    def wait_until_idle(self, seconds=30):
+        """Nothing is left to route or send. A held dead letter may remain."""
+        left = (
+            "(select from outbox.unrouted union all select from outbox.backfills "
+            "union all select from outbox.pending where due is not null) work"
+        )
+        wait_until(lambda: not self.count(left), seconds)
+
+    def wait_until_routed(self):
+        wait_until(lambda: not self.count("outbox.unrouted") and not self.count("outbox.backfills"))
+
+    def wait_until_asleep(self):
+        held = "locktype = 'advisory' and objid = 1 and mode = 'ExclusiveLock' and granted"
+        here = "database = (select oid from pg_database where datname = current_database())"
+        wait_until(lambda: self.count(f"pg_locks where {held} and {here}"))
+
+    @contextmanager
+    def running(self, relay=None, **settings):
+        """A relay on a thread of this process."""
+        relay = (relay or Relay()).with_settings(**self.settings | settings)
+        started, stop = Future(), Future()
+
+        async def run():
+            async with relay:
+                started.set_result(None)
+                await asyncio.wrap_future(stop)
+
+        with ThreadPoolExecutor(1) as thread:
+            done = thread.submit(asyncio.run, run())
+            wait([started, done], return_when=FIRST_COMPLETED)
+            if done.done():
+                done.result()
+            try:
+                yield relay
+            finally:
+                if not stop.done():
+                    stop.set_result(None)
+                done.result()
+
+    def start(self, relay=None, **settings):
+        return self.enter_context(self.running(relay, **settings))
+
+    def deliver(self, relay=None, **settings):
+        with self.running(relay, **settings):
+            self.wait_until_idle()
+
+    def environment(self, **settings):
+        """Names in capitals are passed as they are; None removes a setting."""
+        variables = {
+            name if name.isupper() else f"OUTBOX_{name.upper()}": str(value)
+            for name, value in (self.settings | settings).items()
+            if value is not None
+        }
+        return os.environ | {"PYTHONPATH": str(ROOT)} | variables
+
+    def launch(self, *command, stdout=None, **settings):
+        log = self.enter_context(self.log.open("a"))
+        process = self.enter_context(
+            subprocess.Popen(
+                list(map(str, command)),
+                env=self.environment(**settings),
+                stdout=stdout or log,
+                stderr=log,
+                text=True,
+            )
+        )
+        self.callback(process.kill)
+        return process
+
+    def spawn(self, *arguments, ready=True, **settings):
+        """A relay in a process of its own."""
+        process = self.launch(sys.executable, "-m", "outbox_relay", "run", *arguments, **settings)
+        if ready:
+            wait_until(lambda: self._is_up(process))
+        return process
+
+    def _is_up(self, process):
+        assert process.poll() is None, self.log.read_text()
+        with suppress(psycopg.OperationalError):
+            return self.count(f"outbox.relays where pid = {process.pid}")
+
+    def cli(self, *arguments, input=b"", **settings):
+        command = [sys.executable, "-m", "outbox_relay", *map(str, arguments)]
+        result = subprocess.run(
+            command, env=self.environment(**settings), input=input, capture_output=True, timeout=90
+        )
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        return result
+
+    def ok(self, *arguments, **options):
+        result = self.cli(*arguments, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
