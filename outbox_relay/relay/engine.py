@@ -95,10 +95,9 @@ class Engine:
 
     async def serve(self) -> None:
         """Runs until `stopping` is set. If any part dies, they all stop, and this raises."""
-        outlast = self._database.outlast_outages
         try:
             async with self._group:
-                claiming = self._spawn(outlast(self._claimer.run))
+                claiming = self._spawn(self._keep_running(self._claimer.run))
                 for loop in (
                     self._settler.run,
                     self._sweeper.run,
@@ -110,7 +109,7 @@ class Engine:
                     self._listener.run,
                     self._sweep_while_deaf,
                 ):
-                    self._spawn(outlast(loop))
+                    self._spawn(self._keep_running(loop))
                 self._started = True
                 log.info("relay started", extra={"relay_id": self._id})
                 try:
@@ -144,6 +143,15 @@ class Engine:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def _keep_running(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        try:
+            await self._database.outlast_outages(loop)
+        except asyncio.CancelledError:
+            if not (task := asyncio.current_task()) or not task.cancelling():
+                # Nobody asked for this, and a task group would let it pass in silence.
+                raise RuntimeError(f"{loop.__qualname__} was cancelled") from None
+            raise
 
     def _look_around(self) -> None:
         self._sweeper.asked.set()
@@ -182,8 +190,9 @@ class Engine:
 
     def _halt(self) -> None:
         self._dispatcher.closed = True
-        for part in (self._database, self._handler_pool, self._listener):
-            part.cut_off()
+        self._database.cut_off()
+        self._handler_pool.cut_off()
+        self._listener.close()
         for task in self._tasks:
             task.cancel()
         if self._tasks:  # libraries and handlers can swallow a cancellation

@@ -31,6 +31,7 @@ class Listener:
         self._changed = asyncio.Event()
         self._connections: list[Connection] = []
         self._failures = 0
+        self._closed = False
         self.listening = False
         self.asleep = False  # producers notify
         self.notified_at = 0.0
@@ -40,7 +41,11 @@ class Listener:
             self._wants_sleep, self.asleep = wanted, False
             self._changed.set()
 
-    def cut_off(self) -> None:
+    def close(self) -> None:
+        self._closed = True
+        self._cut_off()
+
+    def _cut_off(self) -> None:
         for conn in self._connections:
             cut_off(conn)
 
@@ -59,7 +64,7 @@ class Listener:
                 await execute(voice, "time_out_if_silent")
                 await self._listen(ears, voice)
         except psycopg.Error as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if self._closed:
                 raise asyncio.CancelledError from None
             if not self._failures:
                 log.warning("LISTEN is not working, so polling instead: %s", describe(error))
@@ -121,6 +126,6 @@ class Listener:
             self._echoed.clear()
             await execute(voice, "echo", self._ping)
             if not await until_set(self._echoed, PATIENCE_SECONDS):
-                self.cut_off()
+                self._cut_off()
                 raise psycopg.OperationalError("the connection has gone silent")
             self._changed.set()  # in case the relay that held the lock has died

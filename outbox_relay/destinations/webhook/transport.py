@@ -100,6 +100,7 @@ class Transport:
             timeout=self._connect_timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            max_field_size=_BODY_BYTES,  # a long header must not turn a 200 into a failure
         )
         return self._sessions[pins, fresh]
 

@@ -1,0 +1,3 @@
+-- All that a producer needs. It cannot read payloads or subscriptions, or change an event.
+grant usage on schema outbox to shop;
+grant insert, select (id, seq, type, tenant, idempotency_key) on outbox.events to shop;
