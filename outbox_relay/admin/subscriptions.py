@@ -123,9 +123,10 @@ class Subscriptions:
         with self._access.session() as session:
             number = session.find_subscription(subscription)["number"]
             row = _result(session, number)
-            if (row["pending"] or row["dead_letters"]) and not force:
+            pending = row["pending"] + session.row(_SQL["unrouted"], **row)["count"]
+            if (pending or row["dead_letters"]) and not force:
                 raise InvalidInput(
-                    f"this would discard {row['pending']} pending deliveries and "
+                    f"this would discard {pending} pending deliveries and "
                     f"{row['dead_letters']} dead letters; use --force to go ahead"
                 )
             session.rows(_SQL["delete"], number=number)

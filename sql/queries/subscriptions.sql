@@ -65,6 +65,13 @@ where number = %(number)s;
 with probe as (update outbox.subscriptions set probe_at = now(), probes = 0 where number = %(number)s and probe_at is not null)
 select outbox.hasten_retries(%(number)s::integer), outbox.ask_for_sweep();
 
+-- name: unrouted
+-- Filters aside, the unrouted events that will be this subscription's.
+select coalesce(sum(count), 0)::bigint as count from (
+    select tenant, type, count(*) from outbox.unrouted join outbox.events on seq = event_seq
+    where seq >= %(starting_seq)s group by tenant, type offset 0
+) kinds where %(cursor)s = any(outbox.candidates(tenant, type));
+
 -- name: delete
 delete from outbox.subscriptions where number = %(number)s;
 
