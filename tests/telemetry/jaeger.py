@@ -60,7 +60,7 @@ def main(command, screenshot):
         if screenshot:
             from tests.support.browser import open_page
 
-            with open_page(viewport={"width": 1200, "height": 500}) as page:
+            with open_page(viewport={"width": 1200, "height": 566}) as page:
                 page.goto(f"{ui}/trace/{trace['traceID']}")
                 page.get_by_text("deliver order.paid").first.click()
                 page.screenshot(path=screenshot)
