@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 
 import asyncpg
+import django
 import psycopg
 import psycopg2
 import sqlalchemy
@@ -55,6 +56,7 @@ def _django(rig):
         }
         server = {"HOST": "127.0.0.1", "PORT": rig.postgres.port, "PASSWORD": rig.postgres.password}
         settings.configure(DATABASES={"default": database | server})
+        django.setup()
     with transaction.atomic():
         yield connection, lambda text: connection.cursor().execute(INSERT.format("%s"), [text])
     connection.close()

@@ -27,6 +27,8 @@ async def overview(request: web.Request) -> web.Response:
     status, history = await asyncio.gather(
         asyncio.to_thread(admin.status), asyncio.to_thread(admin.history, span)
     )
+    # In powers of ten above a millisecond, since one outage would flatten a linear chart.
+    latencies = [math.log10(max(1, 1000 * (s["mean_latency_seconds"] or 0))) for s in history]
     return render(
         request,
         "overview",
@@ -34,7 +36,8 @@ async def overview(request: web.Request) -> web.Response:
         history=history,
         span=span,
         count_axis=_axis_top(max(step["delivered"] + step["failed"] for step in history)),
-        latency_axis=_axis_top(max(step["mean_latency_seconds"] or 0 for step in history) * 1000),
+        latencies=latencies,
+        decades=2 * max(1, math.ceil(max(latencies) / 2)),
     )
 
 

@@ -70,7 +70,8 @@ class HandlerDestination:
                 if not conn.closed:
                     await conn.rollback()
                 return answer
-        except psycopg.OperationalError:
+        except psycopg.OperationalError as error:
+            log.warning("a handler has no connection, and will run later: %s", describe(error))
             return _NOT_STARTED  # the database's failure is not the handler's
 
     async def _handle(self, conn: Connection, delivery: Delivery, trace: Trace | None) -> Answer:
@@ -90,7 +91,7 @@ class HandlerDestination:
                 await conn.close()  # it may have been left in the middle of a statement
                 return Answer(error_code=records.HANDLER_TIMEOUT, error="the handler timed out")
             if conn.broken:
-                raise psycopg.OperationalError from error
+                raise psycopg.OperationalError("the connection was lost") from error
             return _failure(error, delivery)
         return _ACKNOWLEDGED
 

@@ -22,6 +22,7 @@ def traced(
 
 @contextmanager
 def _in_span(parameters: Parameters, event_type: str | None, count: int) -> Iterator[Parameters]:
+    from msgspec.structs import astuple
     from opentelemetry import trace
 
     from outbox_relay.telemetry.context import messaging_attributes, to_trace
@@ -39,7 +40,7 @@ def _in_span(parameters: Parameters, event_type: str | None, count: int) -> Iter
     ) as span:
         carried = to_trace(span.get_span_context())
         try:
-            yield (*parameters, *(carried or (None, None)))
+            yield (*parameters, *(astuple(carried) if carried else (None, None)))
         except Exception as error:
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(trace.StatusCode.ERROR)

@@ -24,6 +24,7 @@ from outbox_relay.telemetry.stats import Stats
 LEASE_SHARE = 0.9  # of a lease may be used; the rest is a margin for abandoning a request
 _TOTAL_BYTES = 64 * 1024 * 1024
 _MOST_UNSETTLED = 5000
+_FLAT_OUT = 2000  # deliveries a second
 _BUSY_POLL, _QUIET_AFTER, _SLOW_POLL = 0.001, 0.02, 0.05
 _DELIVERIES = json.Decoder(list[Delivery])
 _REPORT = json.Decoder(tuple[bool, int, list[Prospect] | None])
@@ -65,17 +66,24 @@ class Claimer:
             "handlers": handlers,
             "first_want": _Want(0, min(FIRST_WINDOW, settings.claim_size), MOST_BYTES, 0),
         }
-        self._routed_at = 0.0
+        self._routed_at = self._pace = 0.0
+        self._finished = 0
         self.turned_at = monotonic()
 
     async def run(self) -> None:
         while not self._dispatcher.closed:
             self._lines.wake.clear()
-            self.turned_at, finished = monotonic(), self._dispatcher.finished
+            self._measure_pace()
             was_asleep = self._listener.asleep
             await self._turn()
-            await self._let_work_gather(self._dispatcher.finished - finished)
+            await self._let_work_gather()
             await self._rest(was_asleep)
+
+    def _measure_pace(self) -> None:
+        """Deliveries a second, averaged over the last 50 ms or so."""
+        now, finished = monotonic(), self._dispatcher.finished
+        self._pace = (self._pace * 0.05 + finished - self._finished) / (0.05 + now - self.turned_at)
+        self.turned_at, self._finished = now, finished
 
     async def _turn(self) -> None:
         wants = self._wants()
@@ -134,14 +142,12 @@ class Claimer:
         return wants
 
     def _declined(self) -> list[int] | None:
-        """Newly routed work is claimed in the same call, but only for lines that are idle."""
-        busy = self._dispatcher.holding
-        if (
-            len(busy) + len(self._lines.ready) > 64
-            or len(self._settler.unsettled) > _MOST_UNSETTLED
-        ):
+        """Newly routed work is claimed in the same call, for lines that have nothing queued."""
+        holding, ready = self._dispatcher.holding, self._lines.ready
+        if len(holding) + len(ready) > 64 or len(self._settler.unsettled) > _MOST_UNSETTLED:
             return None
-        return [*(line.number for line in busy), *self._lines.ready]
+        stocked = [line for line in holding if line.queue or line.held_bytes >= MOST_BYTES]
+        return [*(line.number for line in stocked), *ready]
 
     def _hand_over(
         self, deliveries: list[Delivery], payloads: list[bytes], token: int, started: float
@@ -158,12 +164,12 @@ class Claimer:
         self._opener.open(lines)
         self._dispatcher.start_senders()
 
-    async def _let_work_gather(self, finished: int) -> None:
-        """With the senders flat out and well stocked, fewer and larger claims are cheaper."""
-        pace = finished / (monotonic() - self.turned_at)
-        if pace > 2000:
+    async def _let_work_gather(self) -> None:
+        """With the senders flat out, fewer and larger turns are cheaper."""
+        if self._pace > _FLAT_OUT:
             queued = self._dispatcher.held - sum(map(len, self._dispatcher.senders.values()))
-            await asyncio.sleep(min(0.03, queued / pace / 4))
+            least = 0.005 if self._routed_at > self.turned_at else 0
+            await asyncio.sleep(min(0.03, max(least, queued / self._pace / 4)))
 
     async def _rest(self, was_asleep: bool) -> None:
         """Polls while events keep coming, then asks producers to notify, and sleeps."""

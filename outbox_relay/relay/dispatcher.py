@@ -69,7 +69,7 @@ class Dispatcher:
         elif (
             line.queue
             and line.in_flight < (subscription.max_in_flight or 2**31)
-            and not line.next_start
+            and not line.paused
         ):
             self._rotation.add(line, host)
         else:
@@ -101,7 +101,7 @@ class Dispatcher:
             if line.queue and line.queue[0].follows:
                 self._release(line, line.take_stranded())
             if subscription.rate_limit:
-                self._pause(line, 1 / subscription.rate_limit)
+                self._space_out(line, 1 / subscription.rate_limit)
             if not line.queue or subscription.rate_limit or subscription.max_in_flight:
                 self.review(line)
             if len(line.queue) <= line.low_water:
@@ -109,14 +109,22 @@ class Dispatcher:
             return line, host, opened, batch
         return None
 
-    def _pause(self, line: Line, seconds: float) -> None:
-        def resume() -> None:
-            line.next_start = 0
-            self.review(line)
-            self.start_senders()
+    def _space_out(self, line: Line, gap: float) -> None:
+        # Timers run late by a millisecond or so. At high rates, that is made up for.
+        slack = 0.002 if gap < 0.02 else 0
+        line.next_start = max(line.next_start, monotonic() - slack) + gap
+        self._pause_until_next_start(line)
 
-        line.next_start = monotonic() + seconds
-        asyncio.get_running_loop().call_later(seconds, resume)
+    def _pause_until_next_start(self, line: Line) -> None:
+        wait = line.next_start - monotonic()
+        line.paused = wait > 0
+        if line.paused:
+            asyncio.get_running_loop().call_later(max(wait, 0.001), self._resume, line)
+
+    def _resume(self, line: Line) -> None:
+        self._pause_until_next_start(line)
+        self.review(line)
+        self.start_senders()
 
     async def _keep_sending(self, request: Request | None) -> None:
         """A sender lives as long as there is work for it, so a request costs no new task."""

@@ -41,6 +41,7 @@ class Line:
     low_water: int = 0  # the queue length at which to claim again
     in_rotation: bool = False
     next_start: float = 0  # under a rate limit
+    paused: bool = False  # until then
 
     # How the endpoint is doing.
     answering: bool = False  # its last request ended without a time-out

@@ -68,7 +68,7 @@ class Lines:
     def forget_idle(self) -> None:
         cutoff = monotonic() - _FORGET_AFTER
         for line in [line for line in self.all.values() if line.used_at < cutoff]:
-            busy = line.queue or line.in_flight or line.next_start or line.tripped
+            busy = line.queue or line.in_flight or line.paused or line.tripped
             if not busy and line.number not in self.ready:
                 self.expect(line, None)
                 del self.all[line.number]

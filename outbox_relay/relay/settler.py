@@ -21,6 +21,7 @@ class _Health(Struct, gc=False):
     succeeded: bool = False
     failures: int = 0
     gone: bool = False
+    troubled: bool = False  # it has failed, even if it has succeeded since
 
 
 class Settler:
@@ -52,6 +53,7 @@ class Settler:
         health = self._health.get(number) or self._new_health(number)
         health.failures += 1
         health.gone |= gone
+        health.troubled = True
 
     def _new_health(self, number: int) -> _Health:
         self._has_work.set()
@@ -96,7 +98,7 @@ class Settler:
             self.announce_change(number)
         for number, told in health.items():
             later = self._health.get(number)
-            if (told.failures or told.gone or number in changed) and not (later and later.failures):
+            if told.troubled and not (later and later.troubled):
                 self.announce_change(number, recovered=True)
 
     def _put_back(self, earlier: _Health) -> None:
@@ -105,3 +107,4 @@ class Settler:
             later.failures += 0 if later.succeeded else earlier.failures
             later.succeeded |= earlier.succeeded
             later.gone |= earlier.gone
+            later.troubled |= earlier.troubled

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
+from msgspec import Struct
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext, TraceFlags, TraceState
 
@@ -12,7 +12,7 @@ _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 
 
-class Trace(NamedTuple):
+class Trace(Struct, frozen=True, gc=False):
     traceparent: str
     tracestate: str | None
 

@@ -1,3 +1,4 @@
+import asyncio
 import time
 from collections import defaultdict
 from email.utils import formatdate
@@ -167,3 +168,19 @@ def test_a_bad_head_of_the_only_key_ends_as_a_dead_letter(outbox, receiver):
     outbox.deliver(failure_threshold=3)
     assert data_of(receiver.requests) == ["bad"] * 4 + [1, 2]
     assert outbox.count("outbox.dead_letters") == 1
+
+
+def test_a_success_right_after_many_failures_does_not_stall_the_subscription(outbox, receiver):
+    def respond(request):
+        first = request.headers["webhook-attempt"] == "1"
+        if request.json["data"] == "slow success":
+            return asyncio.sleep(0.005, 200)
+        return 500 if first and request.json["data"] == "fails" else 200
+
+    receiver.respond = respond
+    outbox.subscribe()
+    outbox.start(failure_threshold=1)
+    for _ in range(5):
+        outbox.emit_many(["slow success", "fails"])
+        outbox.wait_until_idle()
+    assert outbox.count("outbox.deliveries where status = 'delivered'") == 10

@@ -80,7 +80,9 @@ begin
 end $$;
 
 -- Every name in here is qualified, which is as safe as a search_path of its own, and cheaper.
-create function outbox.note_new_events() returns trigger language plpgsql security definer as $$
+-- No JIT: a session that began with a bulk load would compile this again for every later emit.
+create function outbox.note_new_events() returns trigger
+language plpgsql security definer set jit = off as $$
 begin
     insert into outbox.unrouted
     select seq, pg_catalog.octet_length(payload::pg_catalog.text) from added

@@ -121,8 +121,7 @@ where d.discarded_at is null;
 
 -- The latest state of each event for each subscription.
 create view outbox.deliveries as
-select distinct on (e.id, s.id)
-       e.id as event_id, s.id as subscription_id, state.status, state.attempts,
+select e.id as event_id, s.id as subscription_id, state.status, state.attempts,
        coalesce(state.error, (
            select a.error from outbox.attempt_log a
            where a.event_seq = e.seq and a.subscription = s.number and state.status = 'pending'
@@ -130,18 +129,17 @@ select distinct on (e.id, s.id)
        )) as last_error,
        state.due as next_attempt_at,
        case when state.status = 'delivered' then state.at end as delivered_at
-from (
-    select event_seq, subscription, 'pending' as status, attempts, null as error, due,
-           'infinity'::timestamptz as at
-    from outbox.pending where not held
-    union all
-    select event_seq, subscription, 'delivered', attempt, null, null, finished_at
-    from outbox.attempt_log where error_code is null
-    union all
-    select event_seq, subscription, case when open then 'failed' else 'discarded' end, attempts,
-           error, null, created_at
-    from outbox.dead where replayed_at is null
+from outbox.events e
+cross join lateral (
+    select distinct on (subscription) * from (
+        select subscription, 'pending' as status, attempts, null as error, due, 'infinity'::timestamptz as at
+        from outbox.pending where event_seq = e.seq and not held
+        union all
+        select subscription, 'delivered', attempt, null, null, finished_at
+        from outbox.attempt_log where event_seq = e.seq and error_code is null
+        union all
+        select subscription, case when open then 'failed' else 'discarded' end, attempts, error, null, created_at
+        from outbox.dead where event_seq = e.seq and replayed_at is null
+    ) states order by subscription, at desc
 ) state
-join outbox.events e on e.seq = state.event_seq
-join outbox.subscriptions s on s.number = state.subscription
-order by e.id, s.id, state.at desc;
+join outbox.subscriptions s on s.number = state.subscription;
