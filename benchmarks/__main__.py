@@ -18,7 +18,9 @@ GROUPS = {
             "relay": drain,
             "pgqueuer": d.pgqueuer,
             "bare aiohttp": d.bare,
-            "batches of 100": partial(drain, count=200_000, path="/batch", fields={"batch_size": 100}),
+            "batches of 100": partial(
+                drain, count=200_000, path="/batch", fields={"batch_size": 100}
+            ),
         },
         [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")],
     ),
@@ -90,7 +92,9 @@ GROUPS = {
     "calls": (
         {name: partial(calls.emit_cost, driver=name) for name in (*calls.DRIVERS, "asyncpg")}
         | {
-            "psycopg, 10,000 subscriptions": partial(calls.emit_cost, driver="psycopg", subscriptions=10_000),
+            "psycopg, 10,000 subscriptions": partial(
+                calls.emit_cost, driver="psycopg", subscriptions=10_000
+            ),
             "emit_many_in_tx": calls.emit_many,
             "receive_in_tx": calls.inbox,
             "start-up": calls.start_up,
@@ -98,7 +102,7 @@ GROUPS = {
         [],
     ),
     "operations": ({"lookups": operations.lookups, "bulk": operations.bulk}, []),
-}  # fmt: skip
+}
 
 
 def run_group(rig, name, runs, only):

@@ -16,7 +16,7 @@ STATEMENTS = {
     "plain": "insert into plain (payload) values (({})::json)",
 }
 BACKLOGS = {
-    "relay": "select (select count(*) from outbox.unrouted) + (select count(*) from outbox.pending)",
+    "relay": "select count(*) + (select count(*) from outbox.pending) from outbox.unrouted",
     "pgqueuer": "select count(*) from pgqueuer",
 }
 

@@ -10,7 +10,8 @@ from outbox_relay.testing.postgres import free_port
 HISTORY = """
 delete from outbox.unrouted; delete from outbox.backfills;
 select setval('outbox.routed_mark', max(seq)) from outbox.events;
-insert into outbox.attempt_log (event_seq, finished_at, subscription, attempt, seconds, status, error_code)
+insert into outbox.attempt_log
+    (event_seq, finished_at, subscription, attempt, seconds, status, error_code)
 select seq, created_at, 1, 1, 0.01, 200, case when mod(seq, 10) = 0 then 'WEBHOOK_HTTP_ERROR' end
 from outbox.events;
 insert into outbox.dead (event_seq, subscription, attempts, error_code, error)

@@ -47,6 +47,15 @@ class Subscription(Struct, frozen=True):
         return f"<Subscription {self.id}>"
 
 
+class Trace(Struct, array_like=True, frozen=True, gc=False):
+    """A W3C trace context. In the order of `outbox.read_trace`."""
+
+    traceparent: str
+    tracestate: str | None
+    trace_id: str
+    sampled: bool
+
+
 class Delivery(Struct, array_like=True, gc=False):
     """One event, leased for one subscription. In the order of `outbox.lease`."""
 
@@ -58,8 +67,7 @@ class Delivery(Struct, array_like=True, gc=False):
     tenant: str | None
     created_at: str  # RFC 3339, UTC, microseconds
     age: float  # when it was claimed
-    traceparent: str | None
-    tracestate: str | None
+    trace: Trace | None
     attempts: int  # spent so far
     chunks_sent: int
     size_cap: int

@@ -92,7 +92,8 @@ def test_a_real_alembic_migration(empty_url, tmp_path, dialect, template):
     (tmp_path / "migrations/versions/outbox.py").write_text(
         "from alembic import op\nfrom outbox_relay import migration_statements\n"
         "revision, down_revision = 'outbox', None\n"
-        "def upgrade():\n    for statement in migration_statements(0, 1):\n        op.execute(statement)\n"
+        "def upgrade():\n    for statement in migration_statements(0, 1):\n"
+        "        op.execute(statement)\n"
     )
     alembic("upgrade", "head")
     assert version(empty_url) == [1]

@@ -22,10 +22,14 @@ def test_durations_as_people_write_them(text, seconds):
 @pytest.mark.parametrize(
     "text",
     [
-        "2027-01-31T09:00Z", "2027-01-31 09:00:00 UTC", "2027-01-31t10:00+01:00", "20270131T090000z",
-        "2027-01-31 04:00:00 -0500", "Sun, 31 Jan 2027 09:00:00 GMT",
+        "2027-01-31T09:00Z",
+        "2027-01-31 09:00:00 UTC",
+        "2027-01-31t10:00+01:00",
+        "20270131T090000z",
+        "2027-01-31 04:00:00 -0500",
+        "Sun, 31 Jan 2027 09:00:00 GMT",
     ],
-)  # fmt: skip
+)
 def test_times_as_people_write_them(text):
     assert parse_moment(text) == datetime(2027, 1, 31, 9, tzinfo=UTC)
 
@@ -42,12 +46,22 @@ def test_a_relative_time_works_and_an_ambiguous_one_is_refused():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("TICK", "3"), ("TICK", "0"), ("LEASE", "ten"), ("RETENTION", "-1d"), ("RETENTION", "999999999w"),
-        ("RETRY_SCHEDULE", "1s,x"), ("RETRY_SCHEDULE", ","), ("MAX_ATTEMPTS", "0"), ("CLAIM_SIZE", "many"),
-        ("ALLOW_NETWORKS", "localhost"), ("METRICS_ADDRESS", "9464"), ("ENCRYPTION_KEY", "hush"),
-        ("DATABASE_URL", "mysql://me:hush@db/x"), ("TRACE_URL", "javascript:{trace_id}"),
+        ("TICK", "3"),
+        ("TICK", "0"),
+        ("LEASE", "ten"),
+        ("RETENTION", "-1d"),
+        ("RETENTION", "999999999w"),
+        ("RETRY_SCHEDULE", "1s,x"),
+        ("RETRY_SCHEDULE", ","),
+        ("MAX_ATTEMPTS", "0"),
+        ("CLAIM_SIZE", "many"),
+        ("ALLOW_NETWORKS", "localhost"),
+        ("METRICS_ADDRESS", "9464"),
+        ("ENCRYPTION_KEY", "hush"),
+        ("DATABASE_URL", "mysql://me:hush@db/x"),
+        ("TRACE_URL", "javascript:{trace_id}"),
     ],
-)  # fmt: skip
+)
 def test_a_bad_value_is_named_and_no_secret_is_echoed(monkeypatch, name, value):
     monkeypatch.setenv("OUTBOX_DATABASE_URL", "postgresql:///x")
     monkeypatch.setenv(f"OUTBOX_{name}", value)

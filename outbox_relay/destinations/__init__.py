@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-from outbox_relay.records import Answer, Delivery
-from outbox_relay.telemetry.context import Trace
+from outbox_relay.records import Answer, Delivery, Trace
 
 
 class Destination(Protocol):

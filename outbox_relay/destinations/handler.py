@@ -5,6 +5,7 @@ import json
 import logging
 import time
 import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -21,14 +22,15 @@ from psycopg.pq import TransactionStatus
 from outbox_relay import records
 from outbox_relay.connections import describe
 from outbox_relay.queries import load_queries
-from outbox_relay.records import Answer, Delivery, Outcome, Subscription
-from outbox_relay.telemetry.context import Trace, continued
+from outbox_relay.records import Answer, Delivery, Outcome, Subscription, Trace
+from outbox_relay.telemetry.context import continued
 from outbox_relay.text import excerpt
 
 log = logging.getLogger(__name__)
 _SQL = load_queries("relay")
 _ACKNOWLEDGED = Answer(settled=True)
 _NOT_STARTED = Answer(postponed=True)
+_FREE_LOSSES = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class Event:
         return json.loads(self.raw_payload)
 
 
+class HandlerConnection(psycopg.AsyncConnection[Any]):
+    """Only the relay ends its transactions, with statements of its own."""
+
+    async def commit(self) -> None:
+        raise psycopg.ProgrammingError("a handler cannot commit; return instead")
+
+    async def rollback(self) -> None:
+        raise psycopg.ProgrammingError("a handler cannot roll back; raise, or use a savepoint")
+
+
 Connection: TypeAlias = psycopg.AsyncConnection[Any]
 Handler: TypeAlias = Callable[[Connection, Event], Awaitable[object]]
 Borrow: TypeAlias = Callable[[float], AbstractAsyncContextManager[Connection]]
@@ -58,6 +70,7 @@ class HandlerDestination:
 
     def __init__(self, subscription: Subscription, handler: Handler, borrow: Borrow) -> None:
         self._subscription, self._handler, self._borrow = subscription, handler, borrow
+        self._losses: Counter[int] = Counter()
         # The server ends the transaction, and frees its locks, even if this process freezes.
         limit = round(subscription.timeout * 1000) + 1000
         self._begin = sql.SQL(_SQL["begin_handler"]).format(milliseconds=limit).as_bytes()
@@ -67,8 +80,8 @@ class HandlerDestination:
             async with self._borrow(self._subscription.timeout + 2) as conn:
                 await conn.execute(self._begin)
                 answer = await self._handle(conn, batch[0], trace)
-                if not conn.closed:
-                    await conn.rollback()
+                if not conn.closed and conn.info.transaction_status != TransactionStatus.IDLE:
+                    await conn.execute(_SQL["abort_handler"])
                 return answer
         except psycopg.OperationalError as error:
             log.warning("a handler has no connection, and will run later: %s", describe(error))
@@ -90,10 +103,23 @@ class HandlerDestination:
             if time.monotonic() - started >= self._subscription.timeout:
                 await conn.close()  # it may have been left in the middle of a statement
                 return Answer(error_code=records.HANDLER_TIMEOUT, error="the handler timed out")
-            if conn.broken:
+            if self._is_the_databases_failure(conn, error, delivery):
                 raise psycopg.OperationalError("the connection was lost") from error
             return _failure(error, delivery)
+        self._losses.pop(delivery.event_seq, None)
         return _ACKNOWLEDGED
+
+    def _is_the_databases_failure(
+        self, conn: Connection, error: BaseException, delivery: Delivery
+    ) -> bool:
+        """A restart or failover, unless this very event keeps bringing it about."""
+        if not (conn.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction)):
+            return False
+        self._losses[delivery.event_seq] += 1
+        if self._losses[delivery.event_seq] <= _FREE_LOSSES:
+            return True
+        del self._losses[delivery.event_seq]
+        return False
 
 
 def _to_event(delivery: Delivery) -> Event:

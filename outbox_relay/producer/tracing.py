@@ -22,7 +22,6 @@ def traced(
 
 @contextmanager
 def _in_span(parameters: Parameters, event_type: str | None, count: int) -> Iterator[Parameters]:
-    from msgspec.structs import astuple
     from opentelemetry import trace
 
     from outbox_relay.telemetry.context import messaging_attributes, to_trace
@@ -39,8 +38,9 @@ def _in_span(parameters: Parameters, event_type: str | None, count: int) -> Iter
         set_status_on_exception=False,
     ) as span:
         carried = to_trace(span.get_span_context())
+        stored = (carried.traceparent, carried.tracestate) if carried else (None, None)
         try:
-            yield (*parameters, *(astuple(carried) if carried else (None, None)))
+            yield (*parameters, *stored)
         except Exception as error:
             span.set_attribute("error.type", type(error).__name__)
             span.set_status(trace.StatusCode.ERROR)

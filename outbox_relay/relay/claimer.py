@@ -12,7 +12,7 @@ from msgspec import Struct, json
 from outbox_relay.records import Delivery
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.dispatcher import Dispatcher
-from outbox_relay.relay.line import FIRST_WINDOW, MOST_BYTES, Line
+from outbox_relay.relay.line import FIRST_BYTES, FIRST_WINDOW, Line
 from outbox_relay.relay.lines import Lines, Prospect
 from outbox_relay.relay.listener import Listener
 from outbox_relay.relay.opener import Opener
@@ -22,7 +22,7 @@ from outbox_relay.settings import Settings
 from outbox_relay.telemetry.stats import Stats
 
 LEASE_SHARE = 0.9  # of a lease may be used; the rest is a margin for abandoning a request
-_TOTAL_BYTES = 64 * 1024 * 1024
+_TOTAL_BYTES = 48 * 1024 * 1024
 _MOST_UNSETTLED = 5000
 _FLAT_OUT = 2000  # deliveries a second
 _BUSY_POLL, _QUIET_AFTER, _SLOW_POLL = 0.001, 0.02, 0.05
@@ -64,7 +64,7 @@ class Claimer:
             "timeout": f"{settings.total_timeout.total_seconds():f} s",
             "size_cap": settings.payload_size_cap,
             "handlers": handlers,
-            "first_want": _Want(0, min(FIRST_WINDOW, settings.claim_size), MOST_BYTES, 0),
+            "first_want": _Want(0, min(FIRST_WINDOW, settings.claim_size), FIRST_BYTES, 0),
         }
         self._routed_at = self._pace = 0.0
         self._finished = 0
@@ -92,7 +92,7 @@ class Claimer:
             "token": token,
             "routing_floor": self._sweeper.routing_floor,
             "wants": wants,
-            "large_bytes": max(0, _TOTAL_BYTES - self._dispatcher.held_bytes),
+            "large_bytes": _TOTAL_BYTES - self._dispatcher.held_bytes,
             "declined": self._declined(),
         }
         asked = [self._lines.ready.pop(want.subscription) for want in wants]
@@ -131,12 +131,12 @@ class Claimer:
         for line in ready.values():
             window = line.window(settings.max_concurrent_per_host, share)
             line.low_water = window // 2
-            if len(line.queue) > line.low_water or line.held_bytes >= MOST_BYTES:
+            if len(line.queue) > line.low_water or line.room <= 0:
                 continue
             if line.tripped or line.unusable_until > now:
                 continue
             count = min(window - len(line.queue), settings.claim_size * line.claim_factor)
-            wants.append(_Want(line.number, count, MOST_BYTES - line.held_bytes, line.floor))
+            wants.append(_Want(line.number, count, line.room, line.floor))
             if (room := room - count) <= 0:
                 break
         return wants
@@ -146,7 +146,7 @@ class Claimer:
         holding, ready = self._dispatcher.holding, self._lines.ready
         if len(holding) + len(ready) > 64 or len(self._settler.unsettled) > _MOST_UNSETTLED:
             return None
-        stocked = [line for line in holding if line.queue or line.held_bytes >= MOST_BYTES]
+        stocked = [line for line in holding if line.queue or line.room <= 0]
         return [*(line.number for line in stocked), *ready]
 
     def _hand_over(

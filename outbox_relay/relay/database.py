@@ -17,6 +17,7 @@ from outbox_relay.connections import (
     cut_off_after,
     describe,
 )
+from outbox_relay.destinations.handler import HandlerConnection
 from outbox_relay.queries import load_queries
 
 T = TypeVar("T")
@@ -32,14 +33,17 @@ OUTAGE = (
 
 
 class Database:
-    def __init__(self, url: str, *, min_size: int, max_size: int, autocommit: bool = True) -> None:
+    def __init__(
+        self, url: str, *, min_size: int, max_size: int, for_handlers: bool = False
+    ) -> None:
         self.reachable = True
         self.outages = 0
         self._url = url
         self._borrowed: set[psycopg.AsyncConnection[Any]] = set()
         self._pool: AsyncConnectionPool[psycopg.AsyncConnection[Any]] = AsyncConnectionPool(
             url,
-            kwargs=connection_options(url) | {"autocommit": autocommit},
+            kwargs=connection_options(url) | {"autocommit": not for_handlers},
+            connection_class=HandlerConnection if for_handlers else psycopg.AsyncConnection,
             min_size=min_size,
             max_size=max_size,
             open=False,

@@ -75,9 +75,16 @@ class Dispatcher:
         else:
             self._rotation.remove(line, host)
 
+    def reopen(self, line: Line) -> None:
+        """Its subscription has been loaded, perhaps with a looser rate limit."""
+        rate_limit = line.opened and line.opened.subscription.rate_limit
+        line.next_start = min(line.next_start, monotonic() + 1 / rate_limit if rate_limit else 0)
+        self._resume(line)
+
     def start_senders(self) -> None:
         while request := self._next_request():
-            self.senders[self._spawn(self._keep_sending(request))] = request[-1]
+            # With no batch yet: a task cancelled before its first step would never free its slot.
+            self.senders[self._spawn(self._keep_sending(request))] = []
 
     def give_back(self, line: Line) -> None:
         """Releases everything that the line has queued."""

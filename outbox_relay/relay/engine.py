@@ -49,7 +49,7 @@ class Engine:
         relay_id, names, url = self._id, self._handlers, settings.database_url
         self._stats = stats = Stats()
         self._database = database = Database(url, min_size=2, max_size=6)
-        self._handler_pool = Database(url, min_size=0, max_size=HANDLER_SLOTS, autocommit=False)
+        self._handler_pool = Database(url, min_size=0, max_size=HANDLER_SLOTS, for_handlers=True)
         self._transport = Transport(settings)
         self._lines = lines = Lines()
         self._settler = settler = Settler(database, settings, lines.note_change)

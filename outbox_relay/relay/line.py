@@ -9,7 +9,8 @@ from outbox_relay.destinations.webhook.envelopes import size_in_batch
 from outbox_relay.records import Delivery, Subscription
 
 FIRST_WINDOW = 8  # requests claimed for an endpoint that has not yet answered
-MOST_BYTES = 24 * 1024 * 1024
+FIRST_BYTES = 2 * 1024 * 1024
+_MOST_BYTES = 24 * 1024 * 1024
 _HORIZON = 0.1  # seconds of work to hold: enough to cover a claim, little to hoard
 
 
@@ -48,6 +49,11 @@ class Line:
     request_seconds: float = 0  # a moving average
     failures: int = 0  # in a row
     tripped: bool = False  # it failed enough; the database has yet to hear
+
+    @property
+    def room(self) -> int:
+        """In bytes. A claim may pass it by one payload."""
+        return (_MOST_BYTES if self.answering else FIRST_BYTES) - self.held_bytes
 
     @property
     def claim_factor(self) -> int:

@@ -78,6 +78,8 @@ class Opener:
                 opened = Opened(subscription, destination, self._stats.subscriber(subscription.id))
         except OutboxError as error:
             fault = str(error)
+        except Exception as error:  # whatever one subscription holds, it must not stop the rest
+            fault = f"cannot be set up: {type(error).__name__}"
         if self._loading.get(line, 0) == version:
             del self._loading[line]
         if line.version != version:
@@ -85,8 +87,7 @@ class Opener:
 
         line.opened = opened
         if opened:
-            self._dispatcher.review(line)
-            self._dispatcher.start_senders()
+            self._dispatcher.reopen(line)
         else:
             line.unusable_until = time.monotonic() + _RETRY_SECONDS if fault else 0
             self._dispatcher.give_back(line)

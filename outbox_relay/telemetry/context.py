@@ -1,44 +1,21 @@
 """W3C trace context, to and from the two columns that store it. Baggage is never carried."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import Struct
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext, TraceFlags, TraceState
 
-_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-_TRACESTATE = re.compile(r"[ -~]{1,512}")
-
-
-class Trace(Struct, frozen=True, gc=False):
-    traceparent: str
-    tracestate: str | None
-
-    @property
-    def trace_id(self) -> str:
-        return self.traceparent[3:35]
-
-    @property
-    def sampled(self) -> bool:
-        return self.traceparent[-1] in "13579bdf"
-
-
-def read_trace(traceparent: str | None, tracestate: str | None) -> Trace | None:
-    """What a producer stored, unless it is malformed."""
-    if not traceparent or not _TRACEPARENT.fullmatch(traceparent):
-        return None
-    return Trace(
-        traceparent, tracestate if tracestate and _TRACESTATE.fullmatch(tracestate) else None
-    )
+from outbox_relay.records import Trace
 
 
 def to_trace(span: SpanContext) -> Trace | None:
     if not span.is_valid:
         return None
-    traceparent = f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
-    return Trace(traceparent, span.trace_state.to_header() if span.trace_state else None)
+    trace_id = f"{span.trace_id:032x}"
+    traceparent = f"00-{trace_id}-{span.span_id:016x}-{span.trace_flags:02x}"
+    state = span.trace_state.to_header() if span.trace_state else None
+    return Trace(traceparent, state, trace_id, span.trace_flags.sampled)
 
 
 def to_span_context(carried: Trace) -> SpanContext:

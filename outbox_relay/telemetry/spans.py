@@ -1,15 +1,14 @@
 """One `deliver` span an attempt."""
 
 import time
+from collections.abc import Sequence
 
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from outbox_relay.records import Answer, Delivery, Subscription
+from outbox_relay.records import Answer, Delivery, Subscription, Trace
 from outbox_relay.telemetry.context import (
-    Trace,
     messaging_attributes,
-    read_trace,
     to_context,
     to_span_context,
     to_trace,
@@ -28,16 +27,15 @@ class DeliverySpans:
     ) -> tuple[Span | None, Trace | None]:
         """The span, if one is recorded, and the context for the request to carry."""
         first = batch[0]
-        if len(batch) == 1:
-            parent = read_trace(first.traceparent, first.tracestate) if first.traceparent else None
-            members = []
-        elif self._on:
-            stored = [read_trace(d.traceparent, d.tracestate) for d in batch if d.traceparent]
-            members = list(dict.fromkeys(member for member in stored if member and member.sampled))
+        parent = first.trace
+        members: Sequence[Trace] = ()
+        if len(batch) > 1:
+            if not self._on:
+                return None, None
+            stored = dict.fromkeys(delivery.trace for delivery in batch if delivery.trace)
+            members = [member for member in stored if member.sampled]
             # A span has one parent. Taking a member's keeps the producers' sampling decision.
-            parent = members[0] if members else next(filter(None, stored), None)
-        else:
-            return None, None
+            parent = next(iter(members or stored), None)
         if not self._on or (parent and not parent.sampled):
             return None, parent
 

@@ -3,7 +3,9 @@
 -- name: selection
 select d.*, s.id as subscription_id, s.name as subscription_name
 from outbox.dead d join outbox.subscriptions s on s.number = d.subscription
-where (%(scope)s::text is null or s.tenant = %(scope)s)
+-- The event's tenant too: the subscription may once have had another.
+where (%(scope)s::text is null
+       or (s.tenant = %(scope)s and (select tenant from outbox.events where seq = d.event_seq) = %(scope)s))
   and (d.open or (%(replayed)s and d.discarded_at is null))
   and (%(number)s::integer is null or d.subscription = %(number)s)
   and (%(ids)s::bigint[] is null or d.id = any(%(ids)s::bigint[] || array(

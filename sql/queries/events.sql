@@ -17,7 +17,7 @@ with visible as not materialized (
     order by seq desc limit %(limit)s
 )
 select e.id, e.seq, e.type, e.key, e.tenant, e.idempotency_key, e.created_at, e.deliver_at,
-       substring(e.traceparent from '^00-([0-9a-f]{32})-') as trace_id,
+       outbox.read_trace(e.traceparent, null) ->> 2 as trace_id,
        case when exists (select from outbox.unrouted where event_seq = e.seq) then 'unrouted'
             else coalesce((
                 select d.status from outbox.deliveries d join outbox.subscriptions s on s.id = d.subscription_id

@@ -121,3 +121,6 @@ declare outbox_guard cursor with hold for select outbox.refuse_commit();
 close outbox_guard;
 select outbox.acknowledge({outcome});
 commit;
+
+-- name: abort_handler
+rollback;

@@ -1,3 +1,5 @@
+import socket
+
 import psycopg
 import pytest
 from psycopg.types.json import Jsonb
@@ -8,7 +10,10 @@ from tests.support.outbox import KEY, wait_until
 NEW_KEY = "2e" * 32
 PEM = "-----BEGIN CERTIFICATE-----"
 BAD_ROWS = [
-    *(({"url": url}, "url") for url in ("ftp://a", "http://", "http://a b", "a.test", "handler:", "http://a:0")),
+    *(
+        ({"url": url}, "url")
+        for url in ("ftp://a", "http://", "http://a b", "a.test", "handler:", "http://a:0")
+    ),
     ({"url": None}, "url is required"),
     ({"active": None}, "active is required"),
     *(({"event_types": types}, "event_types") for types in ([], ["a*"], ["a.*.b"], [""])),
@@ -30,9 +35,12 @@ BAD_ROWS = [
     ({"url": "http://a.test", "pinned_cert_sha256": ["0" * 64]}, "https"),
     ({"pinned_cert_sha256": ["abc"]}, "64 hex"),
     ({"client_cert_pem": PEM}, "go together"),
-    ({"client_cert_pem": f"{PEM} BEGIN PRIVATE KEY hush", "client_key_ref": "file:///k"}, "never stored"),
+    (
+        {"client_cert_pem": f"{PEM} BEGIN PRIVATE KEY hush", "client_key_ref": "file:///k"},
+        "never stored",
+    ),
     ({"client_cert_pem": PEM, "client_key_ref": "kms://arn"}, "client_key_ciphertext"),
-]  # fmt: skip
+]
 
 
 def test_a_bad_row_is_refused_by_name_and_never_echoed(outbox, postgres):
@@ -54,9 +62,14 @@ def test_a_bad_row_is_refused_by_name_and_never_echoed(outbox, postgres):
 
 def test_fields_as_people_type_them(outbox):
     row = outbox.subscribe(
-        " HTTPS://Bücher.test/Hook \n", envelope="Raw", event_types=" a.*, b ", retry_schedule="1S, 2 min",
-        headers="A: b\r\nC: d:e", tenant=7, filter='{"a": 1}',
-    )  # fmt: skip
+        " HTTPS://Bücher.test/Hook \n",
+        envelope="Raw",
+        event_types=" a.*, b ",
+        retry_schedule="1S, 2 min",
+        headers="A: b\r\nC: d:e",
+        tenant=7,
+        filter='{"a": 1}',
+    )
     assert (row["url"], row["envelope"]) == ("https://Bücher.test/Hook", "raw")
     assert (row["event_types"], row["header_names"]) == (["a.*", "b"], ["A", "C"])
     assert [step.seconds for step in row["retry_schedule"]] == [1, 120]
@@ -103,7 +116,8 @@ def test_a_secret_that_will_not_open_stops_only_its_subscription(outbox, receive
     outbox.subscribe("/good")
     broken = outbox.subscribe("/broken", name="broken")
     outbox.db.execute(
-        "update outbox.subscriptions set secret = (select secret from outbox.subscriptions where name is null)"
+        "update outbox.subscriptions set secret = "
+        "(select secret from outbox.subscriptions where name is null)"
     )
     event_id = outbox.emit()
     outbox.ok("run", "--drain")
@@ -170,3 +184,43 @@ def test_a_tenant_sees_and_touches_only_its_own(outbox, receiver):
         outbox.admin.subscriptions.show("main")
     assert acme.events.erase([their_event]) == acme.events.erase(tenant="globex") == 0
     assert acme.dead_letters.replay(all=True) == 1
+
+
+def test_a_subscription_given_to_a_tenant_does_not_bring_others_dead_letters(outbox, receiver):
+    receiver.respond = 500
+    outbox.subscribe(name="s", tenant="*", max_attempts=1)
+    outbox.emit(tenant="globex")
+    outbox.deliver()
+    outbox.admin.subscriptions.update("s", tenant="acme")
+    letters = Admin(tenant="acme", **outbox.settings).dead_letters
+    assert (letters.list(), letters.replay(all=True)) == ([], 0)
+
+
+def test_no_url_that_the_table_accepts_stops_a_relay(outbox, receiver, monkeypatch):
+    def no_such_name(*_, **__):
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
+    hosts = [
+        "xn--a.test",
+        "a" * 70 + ".test",
+        "a..b",
+        "[::1::]",
+        "\u2100.test",
+        "a\\b",
+        "%zz",
+        "127.1",
+    ]
+    urls = [
+        *(f"http://{host}/" for host in hosts),
+        receiver.url.replace("//", f"//u:{'p' * 4000}@"),
+    ]
+    for url in urls:
+        outbox.db.execute(
+            "insert into outbox.subscriptions (url, max_attempts) values (%s, 1)", [url]
+        )
+    outbox.emit()
+    outbox.start(allow_networks="127.0.0.1/32")
+    stopped = "outbox.subscriptions where fault is not null"
+    wait_until(lambda: outbox.count(stopped) + outbox.count("outbox.attempts") == len(urls))
+    assert len(receiver.requests) == 1

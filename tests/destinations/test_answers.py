@@ -143,9 +143,9 @@ def test_loopback_is_not_dialled_by_default(outbox, receiver, host):
 def test_the_address_rule():
     """As a pure function: nothing is dialled."""
     private = """
-        0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 169.254.1.1 172.16.0.1 192.0.0.8 192.168.1.1 198.18.0.1
-        224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 ::10.1.2.3 ::ffff:10.1.2.3 64:ff9b::a01:203
-        2002:a01:203:: 2001::1 2001:db8::1 fc00::1 fe80::1%eth0 fec0::1 ff02::1
+        0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 169.254.1.1 172.16.0.1 192.0.0.8 192.168.1.1
+        198.18.0.1 224.0.0.1 240.0.0.1 255.255.255.255 :: ::1 ::10.1.2.3 ::ffff:10.1.2.3
+        64:ff9b::a01:203 2002:a01:203:: 2001::1 2001:db8::1 fc00::1 fe80::1%eth0 fec0::1 ff02::1
     """
     assert [address for address in private.split() if not refusal(address, [])] == []
     assert not any(

@@ -111,7 +111,8 @@ def test_each_old_secret_has_its_own_grace(outbox, receiver):
     rotate("s", secret="three", grace="48h")
     assert signers() == ["ONE", "two", "three"]
     outbox.db.execute(
-        "update outbox.subscriptions set old_secrets = jsonb_set(old_secrets, '{0,until}', to_jsonb(now()))"
+        "update outbox.subscriptions "
+        "set old_secrets = jsonb_set(old_secrets, '{0,until}', to_jsonb(now()))"
     )
     assert signers() == ["TWO", "three"]
     rotate("s", secret="four", grace="0")
@@ -120,9 +121,9 @@ def test_each_old_secret_has_its_own_grace(outbox, receiver):
 
 def chunks_of(items, cap):
     moment, payload = "2027-01-02T03:04:05.678901Z", json.dumps(items, ensure_ascii=False).encode()
-    return split_into_chunks(
-        Delivery(1, 1, "id", "a", None, None, moment, 0, None, None, 0, 0, cap, False, False, False, payload)
-    )  # fmt: skip
+    flags = False, False, False
+    delivery = Delivery(1, 1, "id", "a", None, None, moment, 0, None, 0, 0, cap, *flags, payload)
+    return split_into_chunks(delivery)
 
 
 @given(

@@ -717,7 +717,7 @@ begin
                p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
                to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
                date_part('epoch', now() - greatest(e.created_at, e.deliver_at)),
-               left(e.traceparent, 256), left(e.tracestate, 513), p.attempts, p.chunks_sent, p.size_cap,
+               outbox.read_trace(e.traceparent, e.tracestate), p.attempts, p.chunks_sent, p.size_cap,
                p.alone, p.unreadable, p.due is null
            )),
            array_agg(convert_to(e.payload::text, 'UTF8'))
@@ -809,6 +809,7 @@ CREATE FUNCTION outbox.new_id() RETURNS uuid
 
 CREATE FUNCTION outbox.note_new_events() RETURNS trigger
     LANGUAGE plpgsql SECURITY DEFINER
+    SET jit TO 'off'
     AS $$
 begin
     insert into outbox.unrouted
@@ -850,6 +851,7 @@ CREATE FUNCTION outbox.pick(wants outbox.want[], request outbox.poll_request) RE
     AS $$
 declare
     large constant integer := 16384;
+    reserve constant integer := 48 * 1024 * 1024; -- more room, but only for a subscription's first row
     want record;
     open_wants outbox.want[] := '{}';
     batching boolean := false;
@@ -877,7 +879,8 @@ begin
 
     picked := array(
         select row from (
-            select row, size, sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
+            select row, size, p.bytes = size as is_first,
+                   sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
             from unnest(open_wants) w,
             lateral (
                 select row, size, sum(size) over (rows unbounded preceding) as bytes from (
@@ -887,7 +890,7 @@ begin
                     order by due limit w.count for update skip locked
                 ) oldest
             ) p where p.bytes - p.size < w.bytes
-        ) fitting where size <= large or large_bytes - size < request.large_bytes
+        ) fitting where size <= large or large_bytes - size < request.large_bytes + reserve * is_first::integer
     );
     if batching then
         picked := outbox.with_followers(picked, open_wants, request);
@@ -977,14 +980,14 @@ begin
             w.subscription, s.version,
             case when next.due is not null then date_part('epoch', greatest(
                 next.due, s.probe_at, now(),
-                (select until + gap from outbox.throttles t
+                (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
                  where t.subscription = w.subscription and t.relay <> relay_id and s.limited)
             ) - now()) end,
             date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, active and outbox.can_serve(url, handlers) as served,
+            select version, probe_at, rate_limit, active and outbox.can_serve(url, handlers) as served,
                    rate_limit is not null or max_in_flight is not null as limited
             from outbox.subscriptions where number = w.subscription offset 0
         ) s on true
@@ -1065,6 +1068,10 @@ begin
     call outbox.begin_read_committed();
     horizon := to_json(outbox.advance_horizon(json_populate_record(null::outbox.horizon, horizon)));
 end $$;
+
+CREATE FUNCTION outbox.read_trace(traceparent text, tracestate text) RETURNS json
+    LANGUAGE sql STABLE
+    RETURN CASE WHEN ((octet_length(traceparent) = 55) AND (translate(traceparent, '123456789abcdef'::text, repeat('0'::text, 15)) = '00-00000000000000000000000000000000-0000000000000000-00'::text) AND starts_with(traceparent, '00'::text) AND (substr(traceparent, 4, 32) <> repeat('0'::text, 32)) AND (substr(traceparent, 37, 16) <> repeat('0'::text, 16))) THEN json_build_array(traceparent, CASE WHEN (((length(tracestate) >= 1) AND (length(tracestate) <= 512)) AND (tracestate !~ '[^ -~]'::text)) THEN tracestate ELSE NULL::text END, substr(traceparent, 4, 32), (strpos('13579bdf'::text, "right"(traceparent, 1)) > 0)) ELSE NULL::json END;
 
 CREATE FUNCTION outbox.record_health(h outbox.health, threshold integer, disable_after interval) RETURNS boolean
     LANGUAGE plpgsql
@@ -1298,7 +1305,7 @@ begin
     return case
     when empty_column is not null then empty_column || ' is required'
     when s.url !~ '^(https?://([^/?#@\s]*@)?([^][/?#@:\s]+|\[[0-9A-Fa-f:.]+\])([:]\d{1,5})?([/?#]\S*)?|handler[:][A-Za-z0-9_.-]+)$'
-        or s.url ~ '[\x01-\x1f\x7f]' or length(s.url) > 4096
+        or s.url ~ '[\x01-\x1f\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', '\1')) > 4096
         then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
     when substring(s.url from '^https?://[^/?#]*[:](\d+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
@@ -1387,7 +1394,7 @@ begin
     values (s.number, request.relay, clock_timestamp() + request.lease,
             make_interval(secs => coalesce(1 / s.rate_limit, 0)))
     on conflict (subscription) do update set relay = excluded.relay, until = excluded.until, gap = excluded.gap
-    where t.relay = excluded.relay or t.until + t.gap < now();
+    where t.relay = excluded.relay or t.until + least(t.gap, excluded.gap) < now();
     return found;
 end $$;
 
@@ -1473,6 +1480,7 @@ begin
                     limit greatest(0, least(w.count / head.heads, (
                         select batch_size from outbox.subscriptions where number = head.subscription
                     )) - 1)
+                    for update
                 ) behind window so_far as (order by position)
             ) counted where not broken and bytes <= least(request.size_cap, w.bytes / head.heads)
         ) run
@@ -1595,7 +1603,7 @@ CREATE TABLE outbox.pending (
 WITH (fillfactor='45', autovacuum_vacuum_scale_factor='0.02', autovacuum_vacuum_threshold='20000', vacuum_truncate=off);
 
 CREATE VIEW outbox.deliveries AS
- SELECT DISTINCT ON (e.id, s.id) e.id AS event_id,
+ SELECT e.id AS event_id,
     s.id AS subscription_id,
     state.status,
     state.attempts,
@@ -1609,41 +1617,44 @@ CREATE VIEW outbox.deliveries AS
             WHEN (state.status = 'delivered'::text) THEN state.at
             ELSE NULL::timestamp with time zone
         END AS delivered_at
-   FROM ((( SELECT pending.event_seq,
-            pending.subscription,
-            'pending'::text AS status,
-            pending.attempts,
-            NULL::text AS error,
-            pending.due,
-            'infinity'::timestamp with time zone AS at
-           FROM outbox.pending
-          WHERE (NOT pending.held)
-        UNION ALL
-         SELECT attempt_log.event_seq,
-            attempt_log.subscription,
-            'delivered'::text,
-            attempt_log.attempt,
-            NULL::text,
-            NULL::timestamp with time zone,
-            attempt_log.finished_at
-           FROM outbox.attempt_log
-          WHERE (attempt_log.error_code IS NULL)
-        UNION ALL
-         SELECT dead.event_seq,
-            dead.subscription,
-                CASE
-                    WHEN dead.open THEN 'failed'::text
-                    ELSE 'discarded'::text
-                END AS "case",
-            dead.attempts,
-            dead.error,
-            NULL::timestamp with time zone,
-            dead.created_at
-           FROM outbox.dead
-          WHERE (dead.replayed_at IS NULL)) state
-     JOIN outbox.events e ON ((e.seq = state.event_seq)))
-     JOIN outbox.subscriptions s ON ((s.number = state.subscription)))
-  ORDER BY e.id, s.id, state.at DESC;
+   FROM ((outbox.events e
+     CROSS JOIN LATERAL ( SELECT DISTINCT ON (states.subscription) states.subscription,
+            states.status,
+            states.attempts,
+            states.error,
+            states.due,
+            states.at
+           FROM ( SELECT pending.subscription,
+                    'pending'::text AS status,
+                    pending.attempts,
+                    NULL::text AS error,
+                    pending.due,
+                    'infinity'::timestamp with time zone AS at
+                   FROM outbox.pending
+                  WHERE ((pending.event_seq = e.seq) AND (NOT pending.held))
+                UNION ALL
+                 SELECT attempt_log.subscription,
+                    'delivered'::text,
+                    attempt_log.attempt,
+                    NULL::text,
+                    NULL::timestamp with time zone,
+                    attempt_log.finished_at
+                   FROM outbox.attempt_log
+                  WHERE ((attempt_log.event_seq = e.seq) AND (attempt_log.error_code IS NULL))
+                UNION ALL
+                 SELECT dead.subscription,
+                        CASE
+                            WHEN dead.open THEN 'failed'::text
+                            ELSE 'discarded'::text
+                        END AS "case",
+                    dead.attempts,
+                    dead.error,
+                    NULL::timestamp with time zone,
+                    dead.created_at
+                   FROM outbox.dead
+                  WHERE ((dead.event_seq = e.seq) AND (dead.replayed_at IS NULL))) states
+          ORDER BY states.subscription, states.at DESC) state)
+     JOIN outbox.subscriptions s ON ((s.number = state.subscription)));
 
 ALTER TABLE outbox.events ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
     SEQUENCE NAME outbox.events_seq_seq
@@ -1751,23 +1762,23 @@ CREATE TABLE outbox.unrouted (
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='20000', vacuum_truncate=off);
 
 COPY outbox.attempt_log (event_seq, finished_at, subscription, attempt, seconds, status, error_code, error, response, trace_id) FROM stdin;
-1	2027-01-03 02:43:44.865774+00	1	1	0.00346439	200	\N	\N	\N	\N
-2	2027-01-03 02:43:44.878638+00	1	1	0.00185521	500	WEBHOOK_HTTP_ERROR	HTTP 500 Internal Server Error	\N	\N
+1	2027-01-03 03:20:50.98953+00	1	1	0.00516425	200	\N	\N	\N	\N
+2	2027-01-03 03:20:50.999023+00	1	1	0.00107916	500	WEBHOOK_HTTP_ERROR	HTTP 500 Internal Server Error	\N	\N
 \.
 
 COPY outbox.backfills (id, subscription, next_seq) FROM stdin;
 \.
 
 COPY outbox.dead (id, event_seq, subscription, attempts, error_code, error, size_cap, message_id, created_at, replayed_at, discarded_at) FROM stdin;
-1	2	1	1	WEBHOOK_HTTP_ERROR	HTTP 500 Internal Server Error	262144	\N	2027-01-03 02:43:44.879287+00	\N	\N
+1	2	1	1	WEBHOOK_HTTP_ERROR	HTTP 500 Internal Server Error	262144	\N	2027-01-03 03:20:51.000158+00	\N	\N
 \.
 
 COPY outbox.events (id, seq, type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate, created_at) FROM stdin;
-01a2d96e-761f-79d8-9c9e-386349ec831a	1	order.paid	"delivered"	k	t	\N	\N	\N	\N	2027-01-03 02:43:44.799362+00
-01a2d96e-7620-7567-9cad-951130698a53	2	order.paid	"held"	k	t	\N	\N	\N	\N	2027-01-03 02:43:44.799876+00
-01a2d96e-7620-736b-9860-c7cf03413466	3	order.paid	"behind it"	k	t	\N	\N	\N	\N	2027-01-03 02:43:44.79989+00
-01a2d96e-7670-7182-8331-03c0833633ad	4	outbox.delivery.dead	{"attempts": 1, "event_id": "01a2d96e-7620-7567-9cad-951130698a53", "error_code": "WEBHOOK_HTTP_ERROR", "event_type": "order.paid", "subscription_id": "c43f1fee-42af-486b-a776-b780117e57e1", "subscription_name": "shop"}	01a2d96e-7620-7567-9cad-951130698a53	t	\N	\N	\N	\N	2027-01-03 02:43:44.880331+00
-01a2d96e-76a2-7c0f-8018-75a7b162d039	5	order.paid	"unrouted"	k	t	once	\N	\N	\N	2027-01-03 02:43:44.929701+00
+01a2d990-6df3-7e0f-b12d-faa231b6cdbc	1	order.paid	"delivered"	k	t	\N	\N	\N	\N	2027-01-03 03:20:50.931749+00
+01a2d990-6df4-77b9-87ac-e1c44edc9296	2	order.paid	"held"	k	t	\N	\N	\N	\N	2027-01-03 03:20:50.932319+00
+01a2d990-6df4-71f2-919d-2f31dfca9cb1	3	order.paid	"behind it"	k	t	\N	\N	\N	\N	2027-01-03 03:20:50.932334+00
+01a2d990-6e3a-7250-aef1-3906defab41e	4	outbox.delivery.dead	{"attempts": 1, "event_id": "01a2d990-6df4-77b9-87ac-e1c44edc9296", "error_code": "WEBHOOK_HTTP_ERROR", "event_type": "order.paid", "subscription_id": "da8c03cc-7998-44db-a67c-2424c754f058", "subscription_name": "shop"}	01a2d990-6df4-77b9-87ac-e1c44edc9296	t	\N	\N	\N	\N	2027-01-03 03:20:51.001665+00
+01a2d990-6e61-7bce-bc77-5e026f05017e	5	order.paid	"unrouted"	k	t	once	\N	\N	\N	2027-01-03 03:20:51.040782+00
 \.
 
 COPY outbox.inbox (consumer, message_id, received_at) FROM stdin;
@@ -1778,7 +1789,7 @@ fdadad15
 \.
 
 COPY outbox.migrations (version, applied_at) FROM stdin;
-1	2027-01-03 02:43:44.6833+00
+1	2027-01-03 03:20:50.822221+00
 \.
 
 COPY outbox.pending (event_seq, due, "position", lease, lease_until, subscription, size, attempts, chunks_sent, size_cap, alone, held, unreadable, message_id, lane) FROM stdin;
@@ -1801,11 +1812,11 @@ t	order.*	1
 \.
 
 COPY outbox.subscriptions (id, name, url, event_types, filter, tenant, starting_seq, active, secret, envelope, body_signature, header_prefix, headers, ordered, hold_on_dead_letter, batch_size, timeout, max_attempts, retry_schedule, retry_client_errors, rate_limit, max_in_flight, client_cert_pem, client_key_ref, client_key_ciphertext, ca_pem, pinned_cert_sha256, created_at, consecutive_failures, auto_disabled_at, auto_disabled_reason, failing_since, probe_at, probes, fault, number, version, needs_sealing, secret_is_text, old_secrets, old_client) FROM stdin;
-c43f1fee-42af-486b-a776-b780117e57e1	shop	https://shop.test/webhooks	{order.*}	\N	t	1	f	sealed.v1.fdadad15.-DZT6Y13SWTKYNOhBHMXSCEG589pKgWJN178_vFwlyuwC9tYEVwBY0Y	standard	\N	\N	{"X-Token": "sealed.v1.fdadad15.iFahXwP-nVqX3GO0QQhR2Ogmwe6tEfSOE_3kl_QUPz9lyzSqHhOjrwI"}	t	t	1	\N	1	\N	t	\N	\N	\N	\N	\N	\N	\N	2027-01-03 02:43:44.768899+00	1	\N	\N	2027-01-03 02:43:44.877497+00	\N	0	\N	1	4	f	f	[{"until": "2027-01-04T02:43:44.786379+00:00", "secret": "sealed.v1.fdadad15.r38DihT7ML22rhsMUAo90vAZ5fFBaPDiYfcdjskZ4S04RvAP8B_HnQ"}]	\N
+da8c03cc-7998-44db-a67c-2424c754f058	shop	https://shop.test/webhooks	{order.*}	\N	t	1	f	sealed.v1.fdadad15.PDc-ZqOcRwT3x_BIHDKFtZ9q07rpda5Ok8j4hVpMPADEmAux3D3Vmtk	standard	\N	\N	{"X-Token": "sealed.v1.fdadad15.BhZUuschoH6N7kk6WvQHOL6NeU1NO1rU0ABH5yyVJJp4PcyfHeHHp2c"}	t	t	1	\N	1	\N	t	\N	\N	\N	\N	\N	\N	\N	2027-01-03 03:20:50.903842+00	1	\N	\N	2027-01-03 03:20:50.997844+00	\N	0	\N	1	4	f	f	[{"until": "2027-01-04T03:20:50.920333+00:00", "secret": "sealed.v1.fdadad15.CkkTdI1E0m_XnHb4Zaz4s8CISpzkFdCC34WSHl6ST1UmGmCLQ1nQWw"}]	\N
 \.
 
 COPY outbox.tallies (at, delivered, failed, latency_sum) FROM stdin;
-2027-01-03 02:43:40+00	1	1	0.09501077999993868
+2027-01-03 03:20:50+00	1	1	0.08652340000026015
 \.
 
 COPY outbox.throttles (subscription, relay, until, gap) FROM stdin;

@@ -2,7 +2,8 @@
 
 EXPECTED = """
 select consumer, event_id from produced left join outbox.events e on e.id = event_id,
-unnest(case when e.type = 'to.webhook' then '{single}' else '{single,batched,handler}' end::text[]) consumer
+unnest(case when e.type = 'to.webhook' then '{single}'
+            else '{single,batched,handler}' end::text[]) consumer
 """
 CHECKS = {
     "lost": f"{EXPECTED} except select consumer, event_id from effects",

@@ -146,8 +146,7 @@ class FaultRun:
         self._wait(self._is_idle)
 
     def _is_idle(self):
-        work = "(select from outbox.unrouted union all select from outbox.pending where due is not null) w"
-        return self.produced >= self.allowed and not self.outbox.count(work)
+        return self.produced >= self.allowed and self.outbox.is_idle()
 
 
 def fault_run(events, faults, seed=1, sabotage=None, kinds=FAULTS):

@@ -60,6 +60,13 @@ async def swallow_commit(conn, _):
     await conn.execute("insert into effects values ('after')")
 
 
+async def roll_back_then_commit(conn, _):
+    with suppress(psycopg.Error):
+        await conn.rollback()
+    await conn.execute("insert into effects values ('after')")
+    await conn.commit()
+
+
 async def swallow_time_out(*_):
     with suppress(asyncio.CancelledError):
         await asyncio.sleep(60)
@@ -77,6 +84,9 @@ async def cancel_itself(*_):
         (lambda conn, _: conn.close(), "HANDLER_ERROR"),
         (lambda conn, _: conn.execute("select pg_terminate_backend(pg_backend_pid())"), None),
         (swallow_commit, "HANDLER_ERROR"),
+        (roll_back_then_commit, "HANDLER_ERROR"),
+        (lambda conn, _: conn.execute("rollback"), "HANDLER_ERROR"),
+        (lambda conn, _: conn.execute("set transaction read only"), None),
         (swallow_failure, "HANDLER_ERROR"),
         (cancel_itself, "HANDLER_ERROR"),
         (lambda *_: asyncio.sleep(60), "HANDLER_TIMEOUT"),
@@ -98,6 +108,14 @@ def test_a_handler_cannot_end_its_transaction_or_outstay_it(outbox, effects, mis
     assert effects() == ["1"]
     assert outbox.value("select max(error_code) from outbox.attempts") == code
     assert tries == [1, 2 if code else 1]  # a lost connection is not the handler's failure
+
+
+def test_an_event_that_always_breaks_the_connection_ends_as_a_dead_letter(outbox):
+    outbox.subscribe("handler:work", max_attempts=1)
+    outbox.emit(1)
+    kill = "select pg_terminate_backend(pg_backend_pid())"
+    outbox.deliver(relay_that(lambda conn, _: conn.execute(kill)))
+    assert outbox.count("outbox.dead_letters") == 1
 
 
 def test_a_lost_lease_rolls_the_changes_back(outbox, effects):

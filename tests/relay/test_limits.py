@@ -114,16 +114,27 @@ def test_an_endpoint_that_starts_to_hang_leaves_room_and_gives_its_queue_back(ou
         gate.open()
 
 
-def test_large_payloads_are_claimed_a_few_at_a_time(outbox, receiver):
-    receiver.respond = gate = Gate()
-    outbox.subscribe()
-    outbox.db.execute(
-        "insert into outbox.events (type, payload) "
-        "select 'a', to_json(repeat('x', 8000000)) from generate_series(1, 10)"
-    )
-    outbox.start()
-    receiver.wait_for(3)
-    outbox.wait_until_routed()
-    assert outbox.count("outbox.pending where lease is not null") <= 4
+def test_hanging_on_large_payloads_holds_little_and_leaves_room(outbox, receiver):
+    gate = Gate()
+    receiver.respond = lambda request: gate(request) if request.path == "/hang" else 200
+    for _ in range(8):
+        outbox.subscribe("/hang", event_types="huge")
+    outbox.subscribe("/healthy", event_types="large")
+    outbox.emit_many(["x" * 8_000_000] * 3, "huge")
+    outbox.start(total_timeout="5m")
+    receiver.wait_for(8)
+    outbox.emit("x" * 100_000, "large")
+    assert receiver.wait_for(9)[8].path == "/healthy"
+    assert outbox.count("outbox.pending where lease is not null and size > 1000000") == 8
+    outbox.db.execute("delete from outbox.subscriptions")
     gate.open()
-    assert len(receiver.wait_for(10)) == 10
+
+
+@pytest.mark.parametrize("new_limit", [None, 100])
+def test_a_loosened_rate_limit_applies_at_once(outbox, receiver, new_limit):
+    outbox.subscribe(name="s", rate_limit=0.001)
+    outbox.emit_many(range(5))
+    outbox.start()
+    receiver.wait_for(1)
+    outbox.admin.subscriptions.update("s", rate_limit=new_limit)
+    assert len(receiver.wait_for(5)) == 5

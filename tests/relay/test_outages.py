@@ -65,7 +65,7 @@ def test_a_retry_waits_a_random_part_of_its_step_and_the_last_step_repeats(outbo
     with outbox.admin._access.session() as session:
         (row,) = load_rows(outbox.admin._access, session, [1])
     subscription = read_subscription(row, outbox.admin._access.keyring)
-    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, None, 0, 0, 0, False, False, False)
+    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, 0, 0, 0, False, False, False)
     for spent, step in ((0, 10), (1, 100), (4999, 100)):
         delivery, failure = msgspec.structs.replace(blank, attempts=spent), Answer(error_code="X")
         delays = [judge(failure, delivery, subscription, False, 0, None).delay for _ in range(500)]

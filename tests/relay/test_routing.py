@@ -33,10 +33,11 @@ def matches(subscription, event):
         subscription["tenant"] in ("*", event.tenant)
         and (subscription["filter"] or {}).items() <= event.payload.items()
         and any(
-            pattern in ("*", event.type) or (pattern[-1] == "*" and event.type.startswith(pattern[:-1]))
+            pattern in ("*", event.type)
+            or (pattern[-1] == "*" and event.type.startswith(pattern[:-1]))
             for pattern in subscription["event_types"] or ["*"]
         )
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -76,7 +77,8 @@ def test_matching_agrees_with_a_plain_reference(outbox, seed):
 
 def test_a_wide_fan_out_is_routed_whole_and_in_order(outbox):
     outbox.db.execute(
-        "insert into outbox.subscriptions (url) select 'handler:absent' from generate_series(1, 400)"
+        "insert into outbox.subscriptions (url) "
+        "select 'handler:absent' from generate_series(1, 400)"
     )
     outbox.emit_many(range(40), key=lambda _: "k")
     outbox.start()

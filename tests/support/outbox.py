@@ -105,13 +105,15 @@ class Outbox(ExitStack):
     def health(self, subscription):
         return self.admin.subscriptions.show(subscription["id"])["health"]
 
-    def wait_until_idle(self, seconds=30):
+    def is_idle(self):
         """Nothing is left to route or send. A held dead letter may remain."""
-        left = (
+        return not self.count(
             "(select from outbox.unrouted union all select from outbox.backfills "
             "union all select from outbox.pending where due is not null) work"
         )
-        wait_until(lambda: not self.count(left), seconds)
+
+    def wait_until_idle(self, seconds=30):
+        wait_until(self.is_idle, seconds)
 
     def wait_until_routed(self):
         wait_until(lambda: not self.count("outbox.unrouted") and not self.count("outbox.backfills"))

@@ -134,7 +134,8 @@ from outbox_relay import NewEvent, emit_many_in_tx
 
 trace.set_tracer_provider(TracerProvider())
 context.attach(baggage.set_baggage("user", "hush"))
-with trace.get_tracer("app").start_as_current_span("request") as span, psycopg.connect(sys.argv[1]) as conn:
+tracer = trace.get_tracer("app")
+with tracer.start_as_current_span("request") as span, psycopg.connect(sys.argv[1]) as conn:
     emit_many_in_tx(conn, [NewEvent("a", 1), NewEvent("b", 2)])
     print(f"{span.get_span_context().trace_id:032x}", end="")
 """

@@ -12,8 +12,7 @@ from outbox_relay.destinations.webhook.headers import HeaderWriter
 from outbox_relay.destinations.webhook.tls import TlsIdentity, load_identities
 from outbox_relay.destinations.webhook.transport import Target, Transport
 from outbox_relay.errors import InvalidInput
-from outbox_relay.records import Answer, Delivery, Subscription
-from outbox_relay.telemetry.context import Trace
+from outbox_relay.records import Answer, Delivery, Subscription, Trace
 
 
 class WebhookDestination:
@@ -21,7 +20,7 @@ class WebhookDestination:
         self, subscription: Subscription, transport: Transport, identities: list[TlsIdentity]
     ) -> None:
         url = parse_url(subscription.url)
-        self.host = f"{url.host}:{url.port}"
+        self.host = f"{url.raw_host}:{url.port}"
         self._subscription = subscription
         self._wrap = ENVELOPES[subscription.envelope]
         self._headers = HeaderWriter(subscription, url)

@@ -8,9 +8,8 @@ from urllib.parse import unquote_to_bytes
 from multidict import CIMultiDict
 from yarl import URL
 
-from outbox_relay.records import Delivery, Subscription
+from outbox_relay.records import Delivery, Subscription, Trace
 from outbox_relay.signing import sign, signer
-from outbox_relay.telemetry.context import Trace
 from outbox_relay.version import VERSION
 
 

@@ -117,7 +117,7 @@ begin
     return case
     when empty_column is not null then empty_column || ' is required'
     when s.url !~ '^(https?://([^/?#@\s]*@)?([^][/?#@:\s]+|\[[0-9A-Fa-f:.]+\])([:]\d{1,5})?([/?#]\S*)?|handler[:][A-Za-z0-9_.-]+)$'
-        or s.url ~ '[\x01-\x1f\x7f]' or length(s.url) > 4096
+        or s.url ~ '[\x01-\x1f\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', '\1')) > 4096
         then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
     when substring(s.url from '^https?://[^/?#]*[:](\d+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'

@@ -34,7 +34,7 @@ begin
     values (s.number, request.relay, clock_timestamp() + request.lease,
             make_interval(secs => coalesce(1 / s.rate_limit, 0)))
     on conflict (subscription) do update set relay = excluded.relay, until = excluded.until, gap = excluded.gap
-    where t.relay = excluded.relay or t.until + t.gap < now();
+    where t.relay = excluded.relay or t.until + least(t.gap, excluded.gap) < now();
     return found;
 end $$;
 
@@ -90,6 +90,7 @@ begin
                     limit greatest(0, least(w.count / head.heads, (
                         select batch_size from outbox.subscriptions where number = head.subscription
                     )) - 1)
+                    for update
                 ) behind window so_far as (order by position)
             ) counted where not broken and bytes <= least(request.size_cap, w.bytes / head.heads)
         ) run
@@ -102,6 +103,7 @@ create function outbox.pick(wants outbox.want[], request outbox.poll_request) re
 language plpgsql as $$
 declare
     large constant integer := 16384;
+    reserve constant integer := 48 * 1024 * 1024; -- more room, but only for a subscription's first row
     want record;
     open_wants outbox.want[] := '{}';
     batching boolean := false;
@@ -129,7 +131,8 @@ begin
 
     picked := array(
         select row from (
-            select row, size, sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
+            select row, size, p.bytes = size as is_first,
+                   sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
             from unnest(open_wants) w,
             lateral (
                 select row, size, sum(size) over (rows unbounded preceding) as bytes from (
@@ -139,13 +142,24 @@ begin
                     order by due limit w.count for update skip locked
                 ) oldest
             ) p where p.bytes - p.size < w.bytes
-        ) fitting where size <= large or large_bytes - size < request.large_bytes
+        ) fitting where size <= large or large_bytes - size < request.large_bytes + reserve * is_first::integer
     );
     if batching then
         picked := outbox.with_followers(picked, open_wants, request);
     end if;
     return probes || picked;
 end $$;
+
+-- [traceparent, tracestate, trace id, sampled], or null if the producer's context is malformed.
+create function outbox.read_trace(traceparent text, tracestate text) returns json language sql stable
+return case when octet_length(traceparent) = 55 and translate(traceparent, '123456789abcdef', repeat('0', 15))
+                     = '00-00000000000000000000000000000000-0000000000000000-00'
+                 and starts_with(traceparent, '00') and substr(traceparent, 4, 32) <> repeat('0', 32)
+                 and substr(traceparent, 37, 16) <> repeat('0', 16)
+    then json_build_array(
+        traceparent, case when length(tracestate) between 1 and 512 and tracestate !~ '[^ -~]' then tracestate end,
+        substr(traceparent, 4, 32), strpos('13579bdf', right(traceparent, 1)) > 0
+    ) end;
 
 -- Payloads travel beside the JSON, as bytes, so that nothing parses them.
 create function outbox.lease(picked tid[], request outbox.poll_request, out deliveries text, out payloads bytea[])
@@ -162,7 +176,7 @@ begin
                p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
                to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
                date_part('epoch', now() - greatest(e.created_at, e.deliver_at)),
-               left(e.traceparent, 256), left(e.tracestate, 513), p.attempts, p.chunks_sent, p.size_cap,
+               outbox.read_trace(e.traceparent, e.tracestate), p.attempts, p.chunks_sent, p.size_cap,
                p.alone, p.unreadable, p.due is null
            )),
            array_agg(convert_to(e.payload::text, 'UTF8'))
@@ -193,7 +207,7 @@ begin
             w.subscription, s.version,
             case when next.due is not null then date_part('epoch', greatest(
                 next.due, s.probe_at, now(),
-                (select until + gap from outbox.throttles t
+                (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
                  where t.subscription = w.subscription and t.relay <> relay_id and s.limited)
             ) - now()) end,
             -- The margin is for transactions that have chosen a due time and not yet committed.
@@ -201,7 +215,7 @@ begin
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, active and outbox.can_serve(url, handlers) as served,
+            select version, probe_at, rate_limit, active and outbox.can_serve(url, handlers) as served,
                    rate_limit is not null or max_in_flight is not null as limited
             from outbox.subscriptions where number = w.subscription offset 0
         ) s on true
