@@ -1,3 +1,4 @@
+import gzip
 import subprocess
 import sys
 import uuid
@@ -17,6 +18,11 @@ def version(url):
     with psycopg.connect(url) as conn:
         conn.execute("select outbox.emit('a', '1')")
         return conn.execute("select array_agg(version) from outbox.migrations").fetchone()[0]
+
+
+def restore(postgres, url, script):
+    psql = [postgres.bin / "psql", "-Xq1", "-vON_ERROR_STOP=1", "-f-", url]
+    subprocess.run(psql, input=script, check=True)
 
 
 def test_six_migrations_at_once_and_one_runs(outbox, empty_url):
@@ -73,9 +79,7 @@ def test_migrations_only_go_forward():
 
 
 def test_the_printed_sql_installs_the_schema(outbox, postgres, empty_url):
-    script = outbox.ok("migrate", "--sql", database_url=None)
-    psql = [postgres.bin / "psql", "-Xq1", "-vON_ERROR_STOP=1", "-f-", empty_url]
-    subprocess.run(psql, input=script.encode(), check=True)
+    restore(postgres, empty_url, outbox.ok("migrate", "--sql", database_url=None).encode())
     assert version(empty_url) == [SCHEMA_VERSION]
 
 
@@ -103,9 +107,8 @@ def test_a_database_from_schema_version_1_opens_and_delivers(
     postgres, empty_url, receiver, tmp_path
 ):
     """The dump is never regenerated: every later migration is held to it."""
-    dump = ROOT / "tests" / "dumps" / "version_1.sql"
-    subprocess.run(
-        [postgres.bin / "psql", "-Xq1", "-vON_ERROR_STOP=1", "-f", dump, empty_url], check=True
+    restore(
+        postgres, empty_url, gzip.decompress((ROOT / "tests/dumps/version_1.sql.gz").read_bytes())
     )
     with Outbox(empty_url, receiver, tmp_path) as outbox:
         outbox.ok("migrate")
