@@ -12,10 +12,10 @@ from outbox_relay.admin.access import Access, Progress
 from outbox_relay.errors import InvalidInput, OutboxError
 from outbox_relay.producer.emit import emit_many_in_tx
 from outbox_relay.producer.new_event import NewEvent
+from outbox_relay.producer.payload import SCANNER
 from outbox_relay.settings import Settings
 from outbox_relay.times import parse_timestamp
 
-_SCANNER = json.JSONDecoder(parse_int=str, parse_float=str)
 _SPACE = re.compile(r"\s*")
 _SLICE_EVENTS, _SLICE_BYTES = 1000, 16 * 1024 * 1024
 
@@ -99,12 +99,14 @@ def _values(text: str, unpack_arrays: bool) -> Iterator[tuple[int, str]]:
 
 def _end_of_value(text: str, start: int) -> int:
     try:
-        end = _SCANNER.raw_decode(text, start)[1]
+        end = SCANNER.raw_decode(text, start)[1]
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise _bad_line(
             text, start, f"not JSON: {error.msg.removesuffix(' at')} at {where}"
         ) from None
+    except ValueError as error:
+        raise _bad_line(text, start, str(error)) from None
     except RecursionError:
         raise _bad_line(text, start, "nested too deep") from None
     if not re.match(r"[ \t]*([\r\n,\]]|$)", text[end : end + 200]):  # 2027-01-02 is not 3 numbers

@@ -26,7 +26,7 @@ def encode_payload(payload: object) -> str:
             if len(payload) > MOST_BYTES:
                 raise InvalidEvent(_TOO_LARGE)
             text = bytes(payload).decode()
-            _CHECKER.decode(text)
+            SCANNER.decode(text)
         else:
             text = _ENCODER.encode(payload)
         size = len(text) if text.isascii() else len(text.encode())
@@ -82,4 +82,4 @@ _ENCODER = json.JSONEncoder(
     default=_to_plain,
 )
 # Numbers are left as text, since Python refuses to read very long ones.
-_CHECKER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse_constant)
+SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_refuse_constant)

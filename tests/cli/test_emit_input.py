@@ -45,7 +45,7 @@ def test_with_a_type_each_value_is_a_payload():
         (b'{"type": "a", "payload": 1} x', "more on the line"),
         (b'{"type": "a"}', "payload"),
         (b'{"type": "a b", "payload": 1}', "type must be"),
-        (b'{"type": "a", "payload": NaN}', "JSON"),
+        (b'{"type": "a", "payload": NaN}', "NaN"),
         (b'{"type": "a", "payload": 1, "kye": 1}', "kye"),
         (b'{"type": "a", "payload": 1, "deliver_at": "2027-01-01"}', "time zone"),
         (b'{"type": "a", "payload": "\xe9"}', "not UTF-8"),

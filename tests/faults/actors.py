@@ -91,4 +91,4 @@ async def handle(conn, event):
     await conn.execute(EFFECT, ["handler", event.id, event.payload["key"], event.payload["n"]])
     if dice < 0.02:
         raise RuntimeError("a random failure")
-    await asyncio.sleep(0.2 if dice > 0.98 else 0)
+    await asyncio.sleep(0.8 if random.random() < 0.02 else 0)

@@ -29,11 +29,18 @@ from tests.support.sockets import Proxy
 
 FAULTS = ("SIGKILL", "SIGSTOP", "SIGTERM", "Postgres stopped", "connections cut")
 LEASE = 2
-# Each takes away one safeguard, by rewriting a function: (function, its text, the replacement).
+# Each takes away one safeguard, and widens the race that it guards, so that a short run hits it.
+# They rewrite functions: (function, its text, the replacement).
 SABOTAGE = {
-    "fencing": ("acknowledge", ".applied = 0", ".applied < 0"),
-    "order lock": ("lock_lanes", "begin", "begin return;"),
-    "inbox": None,
+    "fencing": [
+        ("acknowledge", ".applied = 0", ".applied < 0"),
+        ("lease", "+ request.lease", "+ request.lease / 8"),
+    ],
+    "order lock": [
+        ("lock_lanes", "perform pg_advisory_xact_lock_shared(1869968482, 2)", "null"),
+        ("enqueue", "order by event_seq;", "order by event_seq; perform pg_sleep(0.1);"),
+    ],
+    "inbox": [],
 }
 
 
@@ -45,8 +52,7 @@ class FaultRun:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.outbox = outbox = stack.enter_context(Outbox(self.server.url, None, directory))
         outbox.db.execute(actors.TABLES)
-        if rewrite := SABOTAGE.get(sabotage):
-            name, text, replacement = rewrite
+        for name, text, replacement in SABOTAGE.get(sabotage, []):
             source = outbox.value("select pg_get_functiondef(%s::regproc)", f"outbox.{name}")
             assert text in source
             outbox.db.execute(source.replace(text, replacement))

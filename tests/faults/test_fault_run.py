@@ -24,7 +24,10 @@ def test_nothing_is_lost_phantom_twice_or_out_of_order():
 )
 def test_the_checker_catches_a_missing_safeguard(sabotage, kinds, symptom):
     # Whether a run hits the race is up to the machine, so it gets a few.
-    runs = (fault_run(2000, 4, seed, sabotage, kinds) for seed in range(6))
+    runs = (
+        fault_run(2000, 2 if sabotage == "fencing" else 6, seed, sabotage, kinds)
+        for seed in range(6)
+    )
     assert any(report["wrong"][symptom] for report in runs)
 
 
