@@ -25,8 +25,16 @@ GROUPS = {
         [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")],
     ),
     "commits": (
-        {f"{who} commits": partial(live.commits, who=who) for who in live.STATEMENTS},
-        [(f"{who} commits", "pgqueuer commits", "rate") for who in ("relay", "plain")],
+        {
+            "outbox.emit": partial(live.commits, who="relay"),
+            "INSERT into the outbox": partial(live.commits, who="relay", by_insert=True),
+            "pgqueuer": partial(live.commits, who="pgqueuer"),
+            "a plain table": partial(live.commits, who="plain"),
+        },
+        [
+            (n, "pgqueuer", "rate")
+            for n in ("outbox.emit", "INSERT into the outbox", "a plain table")
+        ],
     ),
     "latency": (
         {

@@ -12,6 +12,7 @@ from benchmarks.rig import PEER_INSERT, cpu_seconds, wait_until
 BODY = '{"pad":"' + "x" * 490 + '"}'
 STATEMENTS = {
     "relay": "select outbox.emit('order.paid', {})",
+    "insert": "insert into outbox.events (type, payload) values ('order.paid', ({})::json)",
     "pgqueuer": PEER_INSERT + "convert_to({}, 'UTF8')",
     "plain": "insert into plain (payload) values (({})::json)",
 }
@@ -73,13 +74,13 @@ def pgbench(rig, who, clients, seconds, *options):
     return float(re.search(r"tps = ([\d.]+)", shown.stdout)[1])
 
 
-def commits(rig, who):
+def commits(rig, who, by_insert=False):
     """With a log flush of 1 ms, as on a network disk."""
     rig.db.execute("alter role postgres set commit_delay = 1000")
     rig.db.execute("alter role postgres set commit_siblings = 0")
     try:
         with running(rig, who):
-            return {"rate": pgbench(rig, who, 32, 5)}
+            return {"rate": pgbench(rig, "insert" if by_insert else who, 32, 5)}
     finally:
         rig.db.execute("alter role postgres reset all")
 

@@ -127,7 +127,8 @@ class Claimer:
             return []
         wants, room, now = [], settings.claim_size, monotonic()
         sharing = max(1, len(ready), len(self._dispatcher.holding))
-        share = max(2 * settings.claim_size // sharing, 4)
+        # Among very many lines, a few rows each keep the cost of a claim per row down.
+        share = max(2 * settings.claim_size // sharing, 8 if sharing <= 2000 else 2)
         for line in ready.values():
             window = line.window(settings.max_concurrent_per_host, share)
             line.low_water = window // 2
@@ -166,14 +167,17 @@ class Claimer:
 
     async def _let_work_gather(self) -> None:
         """With the senders flat out, fewer and larger turns are cheaper."""
-        if self._pace > _FLAT_OUT:
+        # Batches drain faster than Postgres can supply them, so there a pause is time lost.
+        batching = any(line.claim_factor > 1 for line in self._lines.ready.values())
+        if self._pace > _FLAT_OUT and not batching:
             queued = self._dispatcher.held - sum(map(len, self._dispatcher.senders.values()))
-            least = 0.005 if self._routed_at > self.turned_at else 0
+            least = 0.01 if self._routed_at > self.turned_at else 0
             await asyncio.sleep(min(0.03, max(least, queued / self._pace / 4)))
 
     async def _rest(self, was_asleep: bool) -> None:
         """Polls while events keep coming, then asks producers to notify, and sleeps."""
-        quiet = monotonic() - max(self._routed_at, self._listener.notified_at)
+        # Up to when it last looked: a pause of its own is no sign that producers have stopped.
+        quiet = self.turned_at - max(self._routed_at, self._listener.notified_at)
         self._listener.want_sleep(quiet > _QUIET_AFTER)
         if quiet <= _QUIET_AFTER:
             pause = _BUSY_POLL

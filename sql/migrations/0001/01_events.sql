@@ -70,44 +70,35 @@ create table outbox.unrouted (
     size integer not null
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000, vacuum_truncate = off);
 
-create function outbox.allow_reserved_type() returns boolean
-language plpgsql set search_path = pg_catalog, pg_temp as $$
+create function outbox.refuse_reserved_type() returns trigger language plpgsql as $$
 begin
     if current_setting('outbox.announcing', true) is distinct from 'on' then
         raise check_violation using message = 'event types under "outbox." are reserved';
     end if;
-    return true;
-end $$;
-
--- Every name in here is qualified, which is as safe as a search_path of its own, and cheaper.
--- No JIT: a session that began with a bulk load would compile this again for every later emit.
-create function outbox.note_new_events() returns trigger
-language plpgsql security definer set jit = off as $$
-begin
-    insert into outbox.unrouted
-    select seq, pg_catalog.octet_length(payload::pg_catalog.text) from added
-    where not pg_catalog.starts_with(type, 'outbox.') or outbox.allow_reserved_type();
     return null;
 end $$;
 
-create trigger note_new_events after insert on outbox.events
-    referencing new table as added for each statement execute function outbox.note_new_events();
+create trigger refuse_reserved_type after insert on outbox.events
+    for each row when (starts_with(new.type, 'outbox.')) execute function outbox.refuse_reserved_type();
 
 -- NOTIFY makes producers commit one by one, so it is sent only while a relay sleeps.
 -- A sleeping relay holds this lock. If the producer gets it instead, no relay can fall asleep
 -- before this commit ends, so no wake-up is lost. Deferred, so that it is held only that long.
-create function outbox.wake_relay() returns trigger language plpgsql as $$
+-- Every name is qualified and there is no operator: as safe as a search_path, and cheaper.
+create function outbox.note_new_event() returns trigger language plpgsql security definer as $$
 begin
-    if lower(coalesce(current_setting('outbox.notify', true), '')) not in ('off', 'false', 'no', '0') then
-        if not pg_try_advisory_xact_lock_shared(1869968482, 1) then
+    insert into outbox.unrouted values (new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text));
+    if not pg_catalog.pg_try_advisory_xact_lock_shared(1869968482, 1) then
+        if pg_catalog.array_position('{off,false,no,0}'::pg_catalog.text[],
+                pg_catalog.lower(pg_catalog.current_setting('outbox.notify', true))) is null then
             notify outbox;
         end if;
     end if;
     return null;
 end $$;
 
-create constraint trigger wake_relay after insert on outbox.unrouted
-    deferrable initially deferred for each row execute function outbox.wake_relay();
+create constraint trigger note_new_event after insert on outbox.events
+    deferrable initially deferred for each row execute function outbox.note_new_event();
 
 -- True if producers will notify from now on: this session holds the lock, or another relay does.
 create function outbox.try_to_sleep() returns boolean language sql
@@ -177,4 +168,4 @@ begin
     return ids;
 end $$;
 
-revoke execute on function outbox.note_new_events from public;
+revoke execute on function outbox.note_new_event from public;
