@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 
 import psycopg
 from aiohttp import web
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from psycopg.rows import dict_row
 
 from outbox_relay.connections import connect_async, cut_off_after
@@ -57,7 +56,7 @@ async def serve_telemetry(
     async def metrics(_: web.Request) -> web.Response:
         values = await gauges.read()
         body = Metrics(reports(), values).render()
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def healthz(_: web.Request) -> web.Response:
         alive = not any(report.stuck for report in reports())
