@@ -85,7 +85,7 @@ class Listener:
                 group.create_task(self._hear(ears))
                 group.create_task(self._hold_lock(voice))
                 group.create_task(self._keep_pinging(voice))
-        except* psycopg.Error as errors:
+        except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap it again
             raise errors.exceptions[0] from None
 
     async def _hear(self, ears: Connection) -> None:
