@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t outbox-relay:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t outbox-relay:0.2.0 .
 FROM python:3.13-slim AS build
 ARG EXTRAS=""
 COPY pyproject.toml README.md /source/

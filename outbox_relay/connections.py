@@ -9,7 +9,9 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.json import set_json_dumps, set_json_loads
 
+from outbox_relay.jsonable import from_json, to_json
 from outbox_relay.text import excerpt
 
 
@@ -31,6 +33,8 @@ def connection_options(url: str) -> dict[str, Any]:
 def connect(url: str) -> psycopg.Connection[Any]:
     conn = psycopg.connect(url, **connection_options(url))
     conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+    set_json_loads(from_json, conn)
+    set_json_dumps(to_json, conn)
     return conn
 
 

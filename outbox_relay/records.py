@@ -65,8 +65,8 @@ class Message(Struct, gc=False):
     body: bytes
 
 
-class Delivery(Struct, array_like=True, gc=False):
-    """One event, leased for one subscription. In the order of `outbox.lease`."""
+class ClaimedRow(Struct, array_like=True, gc=False):
+    """In the order of `outbox.lease`. Fields that a newer schema adds at the end are ignored."""
 
     event_seq: int
     subscription: int
@@ -83,6 +83,12 @@ class Delivery(Struct, array_like=True, gc=False):
     alone: bool
     unreadable: bool
     follows: bool  # may only go in one batch with the delivery before it
+    lost_leases: int  # in a row, with no outcome
+
+
+class Delivery(ClaimedRow, gc=False):
+    """One event, leased for one subscription."""
+
     payload: bytes = b""
     size: int = 0  # of the payload, which is dropped once it is sent
     lease: int = 0
@@ -144,4 +150,5 @@ ADDRESS_BLOCKED = "WEBHOOK_ADDRESS_BLOCKED"
 HANDLER_ERROR = "HANDLER_ERROR"
 HANDLER_TIMEOUT = "HANDLER_TIMEOUT"
 UNREADABLE_PAYLOAD = "FILTER_UNREADABLE_PAYLOAD"
+RELAY_DIED = "RELAY_DIED"
 TIMEOUTS = (TIMEOUT, HANDLER_TIMEOUT)

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -51,12 +52,27 @@ def open_row(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
 
 def subscription_defaults(settings: Settings) -> list[Any]:
     """The parameters of the `subscriptions` query that follow the list of numbers."""
-    schedule = list(settings.retry_schedule)
-    return [settings.total_timeout, settings.max_attempts, schedule, time.time()]
+    return [settings.total_timeout, settings.max_attempts, list(settings.retry_schedule)]
 
 
 def read_subscription(row: Mapping[str, Any], keyring: Keyring) -> Subscription:
-    return msgspec.convert(open_row(row, keyring), Subscription)
+    """From a row that the `subscriptions` query has just given."""
+
+    def in_grace(retired: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """With the end of each grace moved from the database's clock onto this machine's."""
+        now = datetime.fromisoformat(row["now"])
+        left = [(datetime.fromisoformat(old["until"]) - now).total_seconds() for old in retired]
+        return [
+            old | {"until": time.time() + seconds}
+            for old, seconds in zip(retired, left, strict=True)
+            if seconds > 0
+        ]
+
+    client = {name: row[f"client_{name}"] for name in ("cert_pem", "key_ref", "key_ciphertext")}
+    clients = [client] if client["cert_pem"] else []
+    clients += in_grace([row["old_client"]] if row["old_client"] else [])
+    current = {**row, "old_secrets": in_grace(row["old_secrets"]), "clients": clients}
+    return msgspec.convert(open_row(current, keyring), Subscription)
 
 
 def reseal(conn: psycopg.Connection[Any], row: Mapping[str, Any], keyring: Keyring) -> bool:
@@ -75,7 +91,7 @@ def read_secrets(conn: psycopg.Connection[Any], *, plain_only: bool) -> list[dic
 def seal_plain_rows(conn: psycopg.Connection[Any], keyring: Keyring) -> None:
     """Seals what was written in plain SQL."""
     for row in read_secrets(conn, plain_only=True):
-        with suppress(CannotOpen):  # reported when the subscription is next used
+        with suppress(CannotOpen, LookupError, TypeError):  # reported when it is next used
             reseal(conn, row, keyring)
 
 

@@ -68,6 +68,7 @@ def receiver():
 def outbox(new_database, receiver, tmp_path):
     with Outbox(new_database(template_dbname="migrated"), receiver, tmp_path) as made:
         yield made
+        assert made.violations() == []
 
 
 @pytest.fixture
@@ -78,6 +79,7 @@ def own_server(receiver, tmp_path):
         with Outbox(server.url, receiver, tmp_path) as made:
             made.server = server
             yield made
+            assert made.violations() == []
 
 
 @pytest.fixture

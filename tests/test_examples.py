@@ -8,14 +8,12 @@ import runpy
 import shutil
 import subprocess
 import sys
-import uuid
 from itertools import pairwise
 
 import httpx
 import psycopg
 import pytest
 import trustme
-from yarl import URL
 
 from outbox_relay import NewEvent, emit_in_tx, emit_many_in_tx
 from outbox_relay.testing.postgres import free_port
@@ -111,6 +109,7 @@ def test_a_receiver_with_an_inbox(outbox, empty_url, batch_size):
 
 
 def test_customers_manage_their_own_endpoints(outbox, receiver):
+    outbox.ok("event-type", "publish", "order.*")
     _, url = uvicorn(outbox, "saas_endpoints")
     acme, globex, nobody = (
         outbox.enter_context(httpx.Client(base_url=url, headers={"X-Api-Key": f"key-of-{name}"}))
@@ -128,10 +127,7 @@ def test_customers_manage_their_own_endpoints(outbox, receiver):
 
 
 def role_with_grants(outbox, name, file):
-    role = f"{name}_{uuid.uuid4().hex}"
-    outbox.db.execute(f"create role {role} login password 'p'")
-    outbox.db.execute((EXAMPLES / file).read_text().replace(f"to {name};", f"to {role};"))
-    return str(URL(outbox.url).with_user(role).with_password("p"))
+    return outbox.role(name, (EXAMPLES / file).read_text())
 
 
 def test_the_documented_grants_are_enough_and_no_more(outbox, receiver):
@@ -139,11 +135,11 @@ def test_the_documented_grants_are_enough_and_no_more(outbox, receiver):
     as_relay = {"database_url": role_with_grants(outbox, "relay", "relay_grants.sql")}
     outbox.ok("subscription", "add", receiver.url, "--max-attempts", 1, **as_relay)
     shop = outbox.connect(role_with_grants(outbox, "shop", "producer_grants.sql"), autocommit=True)
-    shop.execute("select outbox.emit('a', '1', key => 'k')")
-    shop.execute("insert into outbox.events (type, payload, key) values ('a', '2', 'k')")
+    shop.execute("select outbox.emit('a', '1', key => 7)")
+    shop.execute("insert into outbox.events (type, payload, key) values ('a', '2', '7')")
     with shop.transaction():
-        assert len({emit_in_tx(shop, "a", 3, key="k", idempotency_key="i") for _ in "12"}) == 1
-        emit_many_in_tx(shop, [NewEvent("a", 4, key="k")])
+        assert len({emit_in_tx(shop, "a", 3, key=7, idempotency_key="i") for _ in "12"}) == 1
+        emit_many_in_tx(shop, [NewEvent("a", 4, key=7)])
     for forbidden in (
         "table outbox.subscriptions",
         "select payload from outbox.events",

@@ -29,7 +29,7 @@ def test_six_migrations_at_once_and_one_runs(outbox, empty_url):
     with ThreadPoolExecutor(6) as threads:
         said = list(threads.map(lambda _: outbox.ok("migrate", database_url=empty_url), range(6)))
     assert sorted("now at" in line for line in said) == [False] * 5 + [True]
-    assert version(empty_url) == [SCHEMA_VERSION]
+    assert version(empty_url) == [1, SCHEMA_VERSION]
 
 
 def test_an_owner_who_is_no_superuser_can_do_everything(outbox, receiver, empty_url):
@@ -59,7 +59,7 @@ def test_a_migration_gives_way_to_a_lock_and_tries_again(outbox, empty_url):
         other.execute("set statement_timeout = '10s'; insert into outbox.inbox values ('a', '2')")
         holder.commit()
         migrating.result()
-    assert version(empty_url) == [SCHEMA_VERSION]
+    assert version(empty_url) == [1, SCHEMA_VERSION]
 
 
 def test_a_newer_schema_is_refused_even_by_a_running_relay(outbox):
@@ -122,7 +122,7 @@ def test_migrations_only_go_forward():
 
 def test_the_printed_sql_installs_the_schema(outbox, postgres, empty_url):
     restore(postgres, empty_url, outbox.ok("migrate", "--sql", database_url=None).encode())
-    assert version(empty_url) == [SCHEMA_VERSION]
+    assert version(empty_url) == [1, SCHEMA_VERSION]
     assert not outbox.ok("migrate", "--sql", "--from", SCHEMA_VERSION).strip()
 
 
@@ -141,9 +141,10 @@ def test_a_real_alembic_migration(empty_url, tmp_path, dialect, template):
         "revision, down_revision = 'outbox', None\n"
         "def upgrade():\n    for statement in migration_statements(0, 1):\n"
         "        op.execute(statement)\n"
+        "    for statement in migration_statements(1, 2):\n        op.execute(statement)\n"
     )
     alembic("upgrade", "head")
-    assert version(empty_url) == [1]
+    assert version(empty_url) == [1, 2]
 
 
 def test_a_database_from_schema_version_1_opens_and_delivers(

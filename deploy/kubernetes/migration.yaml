@@ -14,7 +14,7 @@ spec:
       securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: migrate
-          image: outbox-relay:0.1.0
+          image: outbox-relay:0.2.0
           command: [outbox-relay, migrate]
           envFrom: [{secretRef: {name: outbox-relay}}]
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}

@@ -23,7 +23,7 @@ spec:
             matchLabels: {app: outbox-relay}
       containers:
         - name: relay
-          image: outbox-relay:0.1.0
+          image: outbox-relay:0.2.0
           command: [outbox-relay, run]
           envFrom: [{secretRef: {name: outbox-relay}}]
           env: [{name: OUTBOX_METRICS_ADDRESS, value: "0.0.0.0:9464"}]

@@ -6,6 +6,7 @@ from typing import Any
 from outbox_relay.admin import maintenance, status
 from outbox_relay.admin.access import Access, Progress, Row
 from outbox_relay.admin.dead_letters import DeadLetters
+from outbox_relay.admin.event_types import EventTypes
 from outbox_relay.admin.events import Events
 from outbox_relay.admin.subscriptions import Subscriptions
 from outbox_relay.labels import Label
@@ -30,6 +31,7 @@ class Admin:
             self._access.narrow_to(tenant)
         self.subscriptions = Subscriptions(self._access)
         self.events = Events(self._access)
+        self.event_types = EventTypes(self._access)
         self.dead_letters = DeadLetters(self._access)
 
     def status(self) -> Row:

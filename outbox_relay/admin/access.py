@@ -1,6 +1,6 @@
 """Connections for the operations, with the tenant that they are confined to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -15,7 +15,7 @@ from outbox_relay.errors import InvalidInput, NotFound
 from outbox_relay.keyring import Keyring
 from outbox_relay.labels import Label, label_text
 from outbox_relay.queries import load_queries
-from outbox_relay.schema import installed_version, require_version
+from outbox_relay.schema import installed_schema
 from outbox_relay.settings import Settings
 from outbox_relay.times import parse_moment
 
@@ -31,11 +31,17 @@ class Session:
 
     def rows(self, query: Any, **parameters: Any) -> list[Row]:
         cursor = self.conn.cursor(row_factory=dict_row)
-        cursor.execute(query, parameters | {"scope": self._scope})
+        # In binary, results do not depend on settings such as IntervalStyle and DateStyle.
+        cursor.execute(query, parameters | {"scope": self._scope}, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
     def row(self, query: Any, **parameters: Any) -> Row:
         return self.rows(query, **parameters)[0]
+
+    def call(self, name: str, *parameters: Any) -> Sequence[Any]:
+        """One of the statements that are shared with the relay."""
+        cursor = psycopg.RawCursor(self.conn)
+        return cursor.execute(load_queries("relay")[name], parameters, binary=True).fetchall()
 
     def find_subscription(self, reference: str | UUID) -> Row:
         """By id or by name."""
@@ -43,7 +49,9 @@ class Session:
         found = self.rows(load_queries("subscriptions")["find"], id=wanted_id, name=str(reference))
         if not found:
             raise NotFound(f"no subscription has the name or id {str(reference)!r}")
-        if len(found) > 1 and found[0]["id"] != wanted_id:
+        # An operator's own subscription comes before its customers' of the same name.
+        is_tied = len(found) > 1 and found[0]["self_service"] == found[1]["self_service"]
+        if is_tied and found[0]["id"] != wanted_id:
             raise InvalidInput(f"several tenants have a subscription {reference!r}; give its id")
         return found[0]
 
@@ -86,7 +94,7 @@ class Access:
     def session(self, check_schema: bool = True) -> Iterator[Session]:
         with connect(self.settings.database_url) as conn:
             if check_schema:
-                require_version(installed_version(conn))
+                installed_schema(conn).require_usable()
             try:
                 yield Session(conn, self.scope)
             except psycopg.errors.UniqueViolation as error:

@@ -18,11 +18,20 @@ from outbox_relay.destinations.webhook.tls import load_identities
 from outbox_relay.errors import OutboxError
 from outbox_relay.listening import check_listening
 from outbox_relay.queries import load_queries
-from outbox_relay.schema import installed_version, require_version
+from outbox_relay.schema import installed_schema
 from outbox_relay.sealing import read_subscription
 
 _SQL = load_queries("health")
 _EXPIRY_WARNING = timedelta(days=30)
+_RULES = {  # of `outbox.violations`
+    "no head": "keys are stuck, with no delivery that is due",
+    "second head": "deliveries could overtake an earlier one of their key",
+    "no event": "deliveries have no event",
+    "no subscription": "deliveries have no subscription",
+    "wrong tenant": "deliveries wait for a subscription of another tenant",
+    "not for the tenant": "deliveries are of events that their tenant may not see",
+    "below a floor": "events wait below the number from which a relay routes",
+}
 Problems = Iterator[tuple[str, str]]  # what is wrong, and how to mend it
 
 
@@ -32,11 +41,16 @@ def examine(access: Access, long_transaction: timedelta) -> list[Row]:
         findings = _findings("schema", _schema(session))
         if not findings[0]["ok"]:
             return findings
+        findings += _findings("row security", _row_security(session))
+        if not findings[-1]["ok"]:  # the other checks could be missing rows too
+            return findings
         numbers = session.rows(load_queries("subscriptions")["numbers_to_check"])
         rows = load_rows(access, session, [row["number"] for row in numbers])
         checks = {
             "listen": _listen(access),
             "relays": _relays(session),
+            "queue": _queue(session),
+            "event types": _event_types(session),
             "vacuum": _vacuum(session, long_transaction),
             "notify queue": _notify_queue(session),
             "secrets": _secrets(access, rows),
@@ -56,11 +70,30 @@ def _name(row: Row) -> str:
 
 
 def _schema(session: Session) -> Problems:
-    try:
-        require_version(installed_version(session.conn))
-    except OutboxError as error:
-        problem, _, mend = str(error).partition("; ")
-        yield problem, mend
+    if problem := installed_schema(session.conn).problem():
+        yield problem
+
+
+def _row_security(session: Session) -> Problems:
+    for row in session.rows(_SQL["hiding_policies"]):
+        yield row["problem"], row["mend"]
+
+
+def _queue(session: Session) -> Problems:
+    for row in session.rows(_SQL["violations"]):
+        yield (
+            f"{_RULES.get(row['rule'], row['rule'])}: {row['count']}, from seq {row['first']} on",
+            "a running relay repairs this by itself; `outbox-relay run --drain` does it now",
+        )
+
+
+def _event_types(session: Session) -> Problems:
+    if session.rows(_SQL["published_by_migration"]):
+        yield (
+            "the upgrade published *, so tenants can see and subscribe to every type",
+            "publish what they need with `outbox-relay event-type publish`, then unpublish '*'; "
+            "or publish '*' yourself to keep it",
+        )
 
 
 def _listen(access: Access) -> Problems:

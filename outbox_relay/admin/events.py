@@ -103,7 +103,10 @@ class Events:
         dry_run: bool = False,
         progress: Progress | None = None,
     ) -> int:
-        """Deletes events with their pending deliveries, attempts and dead letters."""
+        """Deletes events with their pending deliveries, attempts and dead letters.
+
+        A tenant's erasure hides them at once, and leaves the operator's deliveries to finish.
+        """
         selection = _selection(ids, None, key, tenant, None, None)
         if ids is None and key is None and tenant is None:
             raise InvalidInput("choose the events to erase by id, tenant or key")
@@ -113,7 +116,8 @@ class Events:
                 raise InvalidInput("several tenants have events with that key; name the tenant too")
             if dry_run:
                 return int(counted["total"])
-            return session.work_through(_SQL, "erase", progress, **selection)
+            action = "erase" if self._access.scope is None else "erase_for_tenant"
+            return session.work_through(_SQL, action, progress, **selection)
 
 
 def _labels(type: str | None, key: Label | None, tenant: Label | None) -> Row:
@@ -175,6 +179,8 @@ def _story(session: Session, event: Row) -> Row:
 
 
 def _note(status: str, details: Row) -> str | None:
+    if details["erased"]:
+        return "its tenant has erased it; it is deleted once these deliveries have finished"
     if status == "unrouted":
         return "waiting to be routed" + ("" if details["has_relay"] else ": no relay is running")
     if status == "unmatched":

@@ -1,6 +1,5 @@
 """Reads a subscription's fields as people write them. Their rules are the table's."""
 
-import json
 import re
 from datetime import timedelta
 from typing import Annotated, Any
@@ -9,15 +8,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from outbox_relay.admin.access import Row
 from outbox_relay.errors import InvalidInput
+from outbox_relay.jsonable import from_json, to_json
 from outbox_relay.labels import label_text
 from outbox_relay.settings import split_commas
 from outbox_relay.times import parse_duration
 
 
-def _from_json(value: Any) -> Any:
+def read_json(value: Any) -> Any:
+    """Text is JSON, and anything else is the value itself."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return from_json(value if isinstance(value, str) else to_json(value))
+    except RecursionError:
+        raise InvalidInput("is nested too deep") from None
+    except (ValueError, TypeError):
         raise InvalidInput('must be JSON, such as {"status": "paid"}') from None
 
 
@@ -46,10 +49,12 @@ class SubscriptionFields(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     name: str | None = None
+    description: str | None = None
     url: str | None = None
     event_types: Names | None = None
-    filter: Annotated[Any, BeforeValidator(_from_json)] = None
+    filter: Annotated[Any, BeforeValidator(read_json)] = None
     tenant: Tenant | None = None
+    self_service: bool | None = None
     starting_seq: int | None = None
     active: bool | None = None
     secret: str | None = None
@@ -76,7 +81,8 @@ class SubscriptionFields(BaseModel):
 
 def read_fields(given: Row) -> Row:
     try:
-        fields = SubscriptionFields(**given).model_dump(mode="json", exclude_unset=True)
+        parsed = SubscriptionFields(**given)
+        fields = parsed.model_dump(mode="json", exclude_unset=True, exclude={"filter"})
     except ValidationError as error:
         first = error.errors()[0]
         unknown = first["type"] == "extra_forbidden"
@@ -87,4 +93,4 @@ def read_fields(given: Row) -> Row:
     # These reach the table sealed, so it cannot check them.
     if any(re.search(r"[\0-\x08\n-\x1f\x7f]", v) for v in (fields.get("headers") or {}).values()):
         raise InvalidInput("the values of headers must have no line breaks or control characters")
-    return fields
+    return fields | ({"filter": parsed.filter} if "filter" in given else {})

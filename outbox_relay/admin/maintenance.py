@@ -2,8 +2,6 @@
 
 from datetime import timedelta
 
-import psycopg
-
 from outbox_relay import schema, sealing
 from outbox_relay.admin.access import Access, Progress
 from outbox_relay.errors import OutboxError
@@ -19,14 +17,15 @@ def migrate(access: Access, inbox_only: bool) -> int:
 
 def prune(access: Access, older_than: timedelta, progress: Progress | None) -> int:
     access.require_all_tenants("prune")
-    after, total = 0, 0
+    total = 0
     with access.session() as session:
-        cursor = psycopg.RawCursor(session.conn)
-        while after is not None:
-            ((after, pruned),) = cursor.execute(load_queries("relay")["prune"], [older_than, after])
-            total += pruned
-            if progress:
-                progress(total, None)
+        for job, arguments in (("prune_erased", []), ("prune", [older_than])):
+            after = 0
+            while after is not None:
+                after, pruned, *_ = session.call(job, *arguments, after)[0]
+                total += pruned
+                if progress:
+                    progress(total, None)
     return total
 
 

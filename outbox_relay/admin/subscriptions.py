@@ -1,12 +1,15 @@
 """Operations on subscriptions. `subscription` is an id or a name."""
 
 import builtins
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 from uuid import UUID, uuid4
 
 from psycopg import sql
 from psycopg.types.json import Jsonb
+from yarl import URL
 
 from outbox_relay.admin.access import Access, Row, Session, page_size
 from outbox_relay.admin.fields import read_fields
@@ -41,10 +44,11 @@ class Subscriptions:
         if row.get("secret") is None:
             row["secret"] = new_secret()
         if self._access.scope is not None:
-            row["tenant"] = self._access.scope
+            row |= {"tenant": self._access.scope, "self_service": True}
         with self._access.session() as session:
             sealed = self._seal(session, row, row["id"])
-            number = session.row(_compose("insert", sealed), row=Jsonb(sealed))["number"]
+            with self._writing(session):
+                number = session.row(_compose("insert", sealed), row=Jsonb(sealed))["number"]
             return _result(session, number, row["secret"])
 
     def list(
@@ -77,10 +81,11 @@ class Subscriptions:
             found = session.find_subscription(subscription)
             if row.get("url") == replace_credentials(found["url"], lambda _: _HIDDEN):
                 del row["url"]  # as it was shown
-            if self._access.scope and found["client_key_ref"] and row.keys() & _IDENTITY_FIELDS:
-                raise InvalidInput("a tenant cannot change where a client certificate is shown")
             sealed = self._seal(session, row, found["id"])
-            with session.conn.transaction():
+            with self._writing(session):
+                found = _lock(session, found)
+                if self._access.scope is not None:
+                    sealed = _without_borrowed_secrets(sealed, found)
                 if (starting_seq := row.get("starting_seq")) is not None:
                     session.rows(_SQL["backfill_again"], **found, starting_seq=starting_seq)
                 if sealed:
@@ -112,9 +117,8 @@ class Subscriptions:
         with self._access.session() as session:
             found = session.find_subscription(subscription)
             sealed = self._seal(session, {"secret": secret}, found["id"])
-            with session.conn.transaction():
-                session.rows(_SQL["lock"], **found)
-                found = session.find_subscription(found["id"])
+            with self._writing(session):
+                found = _lock(session, found)
                 old = period and keyring.seal(open_row(found, keyring)["secret"], str(found["id"]))
                 session.rows(_SQL["retire_secret"], **found, old=old or None, grace=period)
                 _write(session, found["number"], sealed)
@@ -142,6 +146,14 @@ class Subscriptions:
             session.rows(_SQL["delete"], number=number)
             return row
 
+    @contextmanager
+    def _writing(self, session: Session) -> Iterator[None]:
+        """A transaction in which the table's triggers know whether a tenant is writing."""
+        with session.conn.transaction():
+            if self._access.scope is not None:
+                session.rows(_SQL["act_for_tenant"])
+            yield
+
     def _read(self, given: Row) -> Row:
         row, scope = read_fields(given), self._access.scope
         if scope is not None:
@@ -149,6 +161,8 @@ class Subscriptions:
                 raise InvalidInput("a tenant cannot subscribe to other tenants' events")
             if (row.get("url") or "").strip().lower().startswith("handler"):
                 raise InvalidInput("a tenant cannot subscribe a handler")
+            if "self_service" in row:
+                raise InvalidInput("a tenant cannot set self_service")
             if any(row.get(name) for name in _KEY_FIELDS):
                 raise InvalidInput("a tenant cannot set a key reference")
             longest = max(_TENANT_TIMEOUT, self._access.settings.total_timeout)
@@ -176,6 +190,29 @@ class Subscriptions:
         if sealed != row:
             register_keys(session.conn, self._access.keyring)
         return sealed
+
+
+def _lock(session: Session, found: Row) -> Row:
+    """The subscription as it is now, if the caller may still see it."""
+    session.rows(_SQL["lock"], **found)
+    return session.find_subscription(found["id"])
+
+
+def _without_borrowed_secrets(change: Row, found: Row) -> Row:
+    """A tenant must not have what an operator sealed sent to an address of its own choice."""
+    if found["client_key_ref"] and change.keys() & _IDENTITY_FIELDS:
+        raise InvalidInput("a tenant cannot change where a client certificate is shown")
+    if change.get("url") and _origin(change["url"]) != _origin(found["url"]):
+        return {"headers": None} | change
+    return change
+
+
+def _origin(url: str) -> object:
+    try:
+        parsed = URL(url.strip())
+        return parsed.scheme, parsed.raw_host, parsed.port
+    except ValueError:
+        return url
 
 
 def _compose(name: str, row: Row) -> sql.Composed:

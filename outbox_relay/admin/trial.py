@@ -6,13 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from uuid import uuid4
 
-import psycopg
-
 from outbox_relay.admin.access import Access, Row, Session
 from outbox_relay.destinations.webhook import open_webhook
 from outbox_relay.destinations.webhook.transport import Transport
 from outbox_relay.errors import InvalidInput
-from outbox_relay.queries import load_queries
+from outbox_relay.jsonable import from_json
 from outbox_relay.records import Delivery, Subscription
 from outbox_relay.sealing import read_subscription, subscription_defaults
 from outbox_relay.settings import Settings
@@ -20,9 +18,8 @@ from outbox_relay.settings import Settings
 
 def load_rows(access: Access, session: Session, numbers: list[int]) -> list[Row]:
     """Subscriptions as the relay reads them."""
-    query = load_queries("relay")["subscriptions"]
-    parameters = [numbers, *subscription_defaults(access.settings)]
-    return [row for (row,) in psycopg.RawCursor(session.conn).execute(query, parameters)]
+    found = session.call("subscriptions", numbers, *subscription_defaults(access.settings))
+    return [from_json(text) for _, text in found]
 
 
 def send_test_request(access: Access, session: Session, number: int) -> Row:
@@ -51,6 +48,7 @@ async def _send(subscription: Subscription, settings: Settings) -> Row:
         alone=False,
         unreadable=False,
         follows=False,
+        lost_leases=0,
         payload=b'{"test":true}',
     )
     transport = Transport(settings)

@@ -6,7 +6,15 @@ from typing import NoReturn
 
 import click
 
-from outbox_relay.cli import dead_letters, events, health, running, setup, subscriptions
+from outbox_relay.cli import (
+    dead_letters,
+    event_types,
+    events,
+    health,
+    running,
+    setup,
+    subscriptions,
+)
 from outbox_relay.cli.failure import explain
 from outbox_relay.text import printable
 from outbox_relay.version import VERSION
@@ -20,6 +28,7 @@ from outbox_relay.version import VERSION
         *events.COMMANDS,
         *health.COMMANDS,
         subscriptions.subscription,
+        event_types.event_type,
         dead_letters.dlq,
     ],
 )

@@ -34,9 +34,9 @@ def migrate(print_sql: bool, from_version: int | None, inbox: bool, as_json: boo
     if inbox:
         show({"inbox": True}, as_json, "The inbox is installed.")
     else:
-        state = "already at" if found == SCHEMA_VERSION else "now at"
-        result = {"from": found, "to": SCHEMA_VERSION}
-        show(result, as_json, f"The schema is {state} version {SCHEMA_VERSION}.")
+        now = max(found, SCHEMA_VERSION)
+        state = "already at" if found == now else "now at"
+        show({"from": found, "to": now}, as_json, f"The schema is {state} version {now}.")
 
 
 @click.command()

@@ -25,6 +25,7 @@ def _switch(name: str, help: str) -> Callable[[Command], Command]:
 
 _FIELD_OPTIONS: list[Callable[[Command], Command]] = [
     _value("--name", "NAME", "A name to use in commands."),
+    _value("--description", "TEXT", "Free text."),
     _value("--event-types --type event_types", "TYPES", "Names, or order.*", multiple=True),
     _value("--filter", "JSON", "What the payload must contain."),
     _value("--tenant", "TENANT", "Get this tenant's events; * for all."),
@@ -35,6 +36,7 @@ _FIELD_OPTIONS: list[Callable[[Command], Command]] = [
     _value("--header-prefix", "PREFIX", "Such as X-Webhook."),
     _value("--header headers", "'NAME: VALUE'", "An extra request header.", multiple=True),
     _switch("active", "Off, events queue."),
+    _switch("self-service", "On, its tenant manages it, and it gets only published types."),
     _switch("ordered", "Keep each key's events in order."),
     _switch("hold-on-dead-letter", "Stop a key at its dead letter."),
     _switch("retry-client-errors", "Off, a 4xx is a dead letter at once."),

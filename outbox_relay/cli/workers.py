@@ -62,7 +62,7 @@ def run_here(job: Job, parent: Connection | None = None) -> None:
 async def _run(relay: Relay, drain: bool, parent: Connection | None) -> None:
     _on_signals(relay.stop)
     reporting = parent and asyncio.create_task(_keep_reporting(relay, parent))
-    await relay.run(drain=drain)
+    await relay.run(drain=drain, restart=False)  # restarting is the platform's job
     if reporting:
         reporting.cancel()
 

@@ -1,7 +1,6 @@
 """The JSON API. One table gives both the routes and their OpenAPI description."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from outbox_relay.admin import Admin
 from outbox_relay.console import shapes as s
 from outbox_relay.console.rendering import ADMIN
 from outbox_relay.errors import InvalidInput
-from outbox_relay.jsonable import to_json
+from outbox_relay.jsonable import from_json, to_json
 from outbox_relay.version import VERSION
 
 
@@ -99,9 +98,7 @@ async def fetch_page(
 
 async def _perform(operation: Operation, request: web.Request) -> web.Response:
     try:
-        given = (
-            json.loads(await request.read() or "{}") if operation.has_body else {**request.query}
-        )
+        given = from_json(await request.read() or "{}") if operation.has_body else {**request.query}
     except (ValueError, RecursionError):
         raise InvalidInput("the body is not JSON") from None
     arguments = s.read(operation.takes, given)

@@ -1,6 +1,7 @@
 """Templates, which escape every value, and what they need to show one."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -9,6 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from outbox_relay.admin import Admin
+from outbox_relay.jsonable import to_json
 from outbox_relay.times import format_duration
 
 ADMIN = web.AppKey("admin", Admin)
@@ -63,4 +65,5 @@ _TEMPLATES.filters |= {
     "utc": lambda moment, form="%Y-%m-%d %H:%M:%S UTC": moment.astimezone(UTC).strftime(form),
     "number": "{:,}".format,
     "pretty": _pretty,
+    "json": partial(to_json, ascii_only=False),
 }

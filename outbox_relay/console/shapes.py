@@ -126,6 +126,8 @@ class SubscriptionHealth(Shape):
 
 class Subscription(SubscriptionHealth):
     secret: str | None = Field(None, description="Only in the answer to the call that set it.")
+    description: str | None
+    self_service: bool
     event_types: list[str] | None
     filter: Any
     starting_seq: int

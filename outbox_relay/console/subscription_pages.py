@@ -1,7 +1,6 @@
 """The pages for subscriptions."""
 
 import asyncio
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,16 @@ from outbox_relay.console.api import fetch_page
 from outbox_relay.console.pages import read_query
 from outbox_relay.console.rendering import ADMIN, redirect, render
 from outbox_relay.errors import InvalidInput
+from outbox_relay.jsonable import to_json
 
 routes = web.RouteTableDef()
-_SWITCHES = ("ordered", "hold_on_dead_letter", "retry_client_errors")
+_SWITCHES = ("self_service", "ordered", "hold_on_dead_letter", "retry_client_errors")
 _WRITE_ONLY = ("secret", "headers")  # never shown, so left as they are when blank
 _TEXTS = (
-    "url", "name", "event_types", "tenant", "filter", "starting_seq", "envelope", "body_signature",
-    "header_prefix", "batch_size", "timeout", "max_attempts", "retry_schedule", "rate_limit",
-    "max_in_flight", "client_cert_pem", "client_key_ref", "ca_pem", "pinned_cert_sha256",
+    "url", "name", "description", "event_types", "tenant", "filter", "starting_seq", "envelope",
+    "body_signature", "header_prefix", "batch_size", "timeout", "max_attempts", "retry_schedule",
+    "rate_limit", "max_in_flight", "client_cert_pem", "client_key_ref", "ca_pem",
+    "pinned_cert_sha256",
 )  # fmt: skip
 _BLANK_FORM = {"ordered": "on", "retry_client_errors": "on", "batch_size": "1"}
 
@@ -110,7 +111,7 @@ def _from_form(form: Mapping[str, Any]) -> dict[str, Any]:
 def _to_form(row: Mapping[str, Any]) -> dict[str, str]:
     form = {name: _to_text(row[name]) for name in _TEXTS if row[name] is not None}
     if "filter" in form:
-        form["filter"] = json.dumps(row["filter"], ensure_ascii=False)
+        form["filter"] = to_json(row["filter"], ascii_only=False)
     return form | {name: "on" for name in _SWITCHES if row[name]}
 
 

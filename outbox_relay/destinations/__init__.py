@@ -15,6 +15,7 @@ class Destination(Protocol):
     """One subscription's way out."""
 
     host: str  # destinations with the same host share its slots
+    runs_user_code: bool  # which can kill the process
 
     def prepare(self, deliveries: list[Delivery]) -> None:
         """Does what it can ahead of `send`, for deliveries that have just been claimed."""

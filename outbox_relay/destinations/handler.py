@@ -81,6 +81,7 @@ Borrow: TypeAlias = Callable[[float], AbstractAsyncContextManager[Connection]]
 
 class HandlerDestination:
     host = "handler"
+    runs_user_code = True
 
     def __init__(self, subscription: Subscription, handler: Handler, borrow: Borrow) -> None:
         self._subscription, self._handler, self._borrow = subscription, handler, borrow
@@ -115,7 +116,7 @@ class HandlerDestination:
                 raise TimeoutError  # the handler swallowed the cancellation, or never yielded
             _require_usable(conn)
             await _end(conn, _acknowledgement(delivery, time.monotonic() - started, trace))
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None  # the relay has abandoned it
             if time.monotonic() - started >= self._subscription.timeout:

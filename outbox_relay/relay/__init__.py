@@ -1,15 +1,13 @@
 """The relay. An event goes through claimer.py, dispatcher.py, ledger.py and settler.py."""
 
-import asyncio
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import AsyncExitStack
 from typing import Any, Self, TypeVar
 
 from outbox_relay.destinations.handler import Handler
 from outbox_relay.errors import InvalidInput, OutboxError
-from outbox_relay.relay.engine import Engine
+from outbox_relay.relay.supervisor import Supervisor
 from outbox_relay.settings import Settings, resolve_settings
 from outbox_relay.telemetry.stats import Report, Stats
 
@@ -25,8 +23,7 @@ class Relay:
     def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
         self._settings, self._overrides = settings, overrides
         self._handlers: dict[str, Handler] = {}
-        self._engine: Engine | None = None
-        self._embedding = AsyncExitStack()
+        self._supervisor: Supervisor | None = None
 
     @property
     def settings(self) -> Settings:
@@ -54,36 +51,46 @@ class Relay:
 
         return register
 
-    async def run(self, *, drain: bool = False) -> None:
-        """Delivers until `stop()` or cancellation. With `drain`, until nothing is due."""
-        async with self:
-            assert self._engine
-            await self._engine.wait_until_done(drain)
+    async def run(self, *, drain: bool = False, restart: bool = True) -> None:
+        """Delivers until `stop()` or cancellation. With `drain`, until nothing is due.
+
+        A failure at the start is raised. After a later one the relay logs it and starts again,
+        unless it is draining or `restart` is false.
+        """
+        supervisor = await self._start(drain=drain, restart=restart and not drain)
+        try:
+            await supervisor.wait()
+        finally:
+            await self.__aexit__()
 
     def stop(self) -> None:
         """Makes `run` return, once the requests in flight have finished and are settled."""
-        if self._engine:
-            self._engine.stopping.set()
+        if self._supervisor:
+            self._supervisor.stop()
 
     def report(self) -> Report:
-        if self._engine:
-            return self._engine.report()
+        if self._supervisor:
+            return self._supervisor.report()
         return Report(Stats(), ready=False, listening=False, stuck=False)
 
     async def __aenter__(self) -> Self:
-        if self._engine:
-            raise OutboxError("this relay is already running")
-        async with AsyncExitStack() as stack:
-            self._engine = engine = Engine(self.settings, dict(self._handlers))
-            stack.callback(setattr, self, "_engine", None)
-            await stack.enter_async_context(engine.connected())
-            # If the relay dies, the group cancels whoever is inside the block, and raises.
-            group = await stack.enter_async_context(asyncio.TaskGroup())
-            serving = group.create_task(engine.serve())
-            stack.push_async_callback(asyncio.wait, [serving])
-            stack.callback(engine.stopping.set)
-            self._embedding = stack.pop_all()
+        await self._start(drain=False, restart=True)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._embedding.aclose()
+        try:
+            if self._supervisor:
+                await self._supervisor.finish()
+        finally:
+            self._supervisor = None
+
+    async def _start(self, *, drain: bool, restart: bool) -> Supervisor:
+        if self._supervisor:
+            raise OutboxError("this relay is already running")
+        self._supervisor = Supervisor(self.settings, dict(self._handlers), drain, restart)
+        try:
+            await self._supervisor.wait_until_started()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self._supervisor

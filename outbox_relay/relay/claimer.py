@@ -1,15 +1,16 @@
 """One turn of the relay: route new events, and claim what the senders can start soon."""
 
 import asyncio
-import random
 from collections import defaultdict
 from time import monotonic
+from typing import Any
 
 from msgspec import Struct, json
+from msgspec.structs import astuple
 
-from outbox_relay.records import Delivery
+from outbox_relay.records import ClaimedRow, Delivery
 from outbox_relay.relay.dispatcher import Dispatcher
-from outbox_relay.relay.leases import LEASE_SHARE
+from outbox_relay.relay.leases import LEASE_SHARE, LeaseKeeper
 from outbox_relay.relay.line import FIRST_BYTES, FIRST_WINDOW, Line
 from outbox_relay.relay.lines import Prospect
 from outbox_relay.relay.opener import Opener
@@ -19,8 +20,17 @@ from outbox_relay.relay.sweeper import Sweeper
 
 _TOTAL_BYTES = 48 * 1024 * 1024
 _WORTH_CLAIMING = 250  # rows, even for a line that is still over half full
-_DELIVERIES = json.Decoder(list[Delivery])
-_REPORT = json.Decoder(tuple[bool, int, list[Prospect] | None])
+
+
+class _Report(Struct, array_like=True):
+    """From `outbox.poll`. Fields that a newer schema adds at the end are ignored."""
+
+    routed: bool
+    unmatched: int
+    prospects: list[Prospect] | None
+
+
+_ROWS, _REPORT = json.Decoder(list[ClaimedRow]), json.Decoder(_Report)
 
 
 class _Want(Struct, gc=False):
@@ -40,18 +50,19 @@ class Claimer:
         opener: Opener,
         dispatcher: Dispatcher,
         settler: Settler,
+        leases: LeaseKeeper,
     ) -> None:
         self._settings = settings = shared.settings
         self._database, self._lines, self._stats = shared.database, shared.lines, shared.stats
         self._sweeper, self._opener = sweeper, opener
-        self._dispatcher, self._settler = dispatcher, settler
+        self._dispatcher, self._settler, self._leases = dispatcher, settler, leases
         self._lease = settings.lease.total_seconds()
         self._fixed = {
             "relay": shared.relay_id,
             "lease": f"{self._lease:f} s",
             "timeout": f"{settings.total_timeout.total_seconds():f} s",
             "size_cap": settings.payload_size_cap,
-            "handlers": shared.handler_names,
+            "abilities": shared.abilities,
             "first_want": _Want(0, min(FIRST_WINDOW, settings.claim_size), FIRST_BYTES, 0),
         }
 
@@ -78,9 +89,11 @@ class Claimer:
         declined: list[int] | None,  # None claims nothing but the wants
         warm: bool = True,
     ) -> bool:
-        token = random.getrandbits(63)
+        token = self._leases.next_token()
         request = self._fixed | {
             "token": token,
+            "held_since": self._leases.held_since,
+            "held": self._leases.held_tokens,
             "routing_floor": routing_floor,
             "wants": wants,
             "large_bytes": _TOTAL_BYTES - self._dispatcher.held_bytes,
@@ -89,7 +102,7 @@ class Claimer:
         asked = [self._lines.ready.pop(want.subscription) for want in wants]
         started = monotonic()
         try:
-            report, rows, payloads = await self._database.call(
+            report, rows, payloads, *_ = await self._database.call(
                 "poll", json.encode(request).decode(), warm=warm
             )
         except BaseException:
@@ -97,7 +110,7 @@ class Claimer:
                 self._lines.mark_ready(line)
             raise
 
-        routed, unmatched, prospects = _REPORT.decode(report)
+        routed, unmatched, prospects = astuple(_REPORT.decode(report))
         self._stats.unmatched += unmatched
         floors = {want.subscription: want.floor for want in wants}
         for prospect in prospects or ():
@@ -108,8 +121,8 @@ class Claimer:
             if prospect.wait is not None or line.number in floors:
                 self._lines.expect(line, prospect.wait)
         if rows:
-            self._hand_over(_DELIVERIES.decode(rows), payloads, token, started)
-        return routed
+            self._hand_over(_ROWS.decode(rows), payloads, token, started)
+        return bool(routed)
 
     def _wants(self) -> list[_Want]:
         settings, ready = self._settings, self._lines.ready
@@ -143,13 +156,14 @@ class Claimer:
         return [*(line.number for line in stocked), *ready]
 
     def _hand_over(
-        self, deliveries: list[Delivery], payloads: list[bytes], token: int, started: float
+        self, rows: list[ClaimedRow], payloads: list[bytes], token: int, started: float
     ) -> None:
         deadline = started + self._lease * LEASE_SHARE
         by_line = defaultdict(list)
-        for delivery, payload in zip(deliveries, payloads, strict=True):
-            delivery.payload, delivery.size, delivery.lease = payload, len(payload), token
-            delivery.claimed_at, delivery.deadline = started, deadline
+        self._leases.note_claim(token)
+        for row, payload in zip(rows, payloads, strict=True):
+            fields: Any = (*astuple(row), payload, len(payload), token, started, deadline)
+            delivery = Delivery(*fields)
             by_line[delivery.subscription].append(delivery)
         lines: list[Line] = [self._lines.get(number) for number in by_line]
         for line in lines:

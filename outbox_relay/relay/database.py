@@ -12,6 +12,7 @@ from outbox_relay.connections import connect, describe
 from outbox_relay.destinations.handler import HANDLER_SLOTS, HandlerConnection
 from outbox_relay.queries import load_queries
 from outbox_relay.relay.pool import OUTAGE, Pool
+from outbox_relay.schema import Installed, installed_schema
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class Database:
         self.reachable = True
         self.outages = 0
         self._url = url
+        self._schema: Installed | None = None
         self._warm = Pool(url, 1, 1)  # for polls: always the same backend, whose plans are warm
         self._for_the_rest = Pool(url, 1, 5)
         self.for_handlers = Pool(url, 0, HANDLER_SLOTS, HandlerConnection, autocommit=False)
@@ -57,6 +59,16 @@ class Database:
 
         return await asyncio.to_thread(run)
 
+    async def check_schema(self) -> None:
+        await self.note_schema(await self.in_thread(installed_schema))
+
+    async def note_schema(self, found: Installed) -> None:
+        found.require_usable()
+        before, self._schema = self._schema, found
+        if before and before != found:
+            log.info("the schema is now version %d", found.version)
+            await self._reconnect()  # a session's plans may name types that are gone
+
     async def outlast_outages(self, work: Callable[[], Awaitable[T]]) -> T:
         """Starts `work` again whenever the database fails it. Any other error is fatal."""
         retrying = AsyncRetrying(retry=retry_if_exception_type(OUTAGE), wait=wait_random(0.05, 0.4))
@@ -64,7 +76,7 @@ class Database:
 
     async def _noting_outage(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
-            return await work()
+            return await self._across_migrations(work)
         except OUTAGE as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None
@@ -72,9 +84,25 @@ class Database:
                 log.warning("lost the database, retrying: %s", describe(error))
             self.reachable = False
             self.outages += 1
-            for pool in self.pools:  # on a demoted server, one that only reads would never notice
-                await pool.reconnect()
+            await self._reconnect()  # on a demoted server, one that only reads would never notice
             raise
+
+    async def _across_migrations(self, work: Callable[[], Awaitable[T]]) -> T:
+        """A call can fail because a migration changed its functions as it ran."""
+        while True:
+            schema = self._schema
+            try:
+                return await work()
+            except OUTAGE:
+                raise
+            except psycopg.Error:
+                await self.check_schema()
+                if self._schema == schema:
+                    raise
+
+    async def _reconnect(self) -> None:
+        for pool in self.pools:
+            await pool.reconnect()
 
     def cut_off(self) -> None:
         for pool in self.pools:

@@ -1,6 +1,7 @@
 """Sends claimed deliveries as slots allow, and passes the answers to the settler."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from time import monotonic
 
 from outbox_relay.destinations.handler import HANDLER_SLOTS
@@ -8,6 +9,8 @@ from outbox_relay.records import Delivery
 from outbox_relay.relay import policy
 from outbox_relay.relay.ledger import Attempt
 from outbox_relay.relay.line import Line, Opened
+from outbox_relay.relay.pool import OUTAGE
+from outbox_relay.relay.quarantine import GUILTY, Quarantine
 from outbox_relay.relay.settler import Settler
 from outbox_relay.relay.shared import Shared
 from outbox_relay.relay.slots import Host, Rotation
@@ -21,7 +24,7 @@ class Dispatcher:
         settings = shared.settings
         self._settler, self._lines, self._spawn = settler, shared.lines, shared.spawn
         self._threshold = settings.failure_threshold
-        self._spans = DeliverySpans()
+        self._spans, self._quarantine = DeliverySpans(), Quarantine(shared.database)
         self._rotation = Rotation(
             settings.max_concurrent_per_host,
             settings.max_concurrent_deliveries,
@@ -129,8 +132,9 @@ class Dispatcher:
             while request:
                 line, host, opened, batch = request
                 self.senders[task], was_answering = batch, line.answering
+                is_risky = opened.destination.runs_user_code or batch[0].size > batch[0].size_cap
                 try:
-                    await self._send(line, opened, batch)
+                    await (self._send_with_care if is_risky else self._send)(line, opened, batch)
                 finally:
                     self._rotation.release(line, host)
                     if not line.in_rotation:
@@ -144,6 +148,21 @@ class Dispatcher:
                     self.start_senders()
         finally:
             del self.senders[task]
+
+    async def _send_with_care(self, line: Line, opened: Opened, batch: list[Delivery]) -> None:
+        if batch[0].lost_leases >= GUILTY:
+            self._settler.add_unsent(batch[0], policy.deadly(batch[0]))
+            self._let_go(line, batch)
+            return
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._quarantine.admit(batch[0]))
+            except BaseException as error:
+                self._release(line, batch)
+                if not isinstance(error, OUTAGE):
+                    raise
+            else:
+                await self._send(line, opened, batch)
 
     async def _send(self, line: Line, opened: Opened, batch: list[Delivery]) -> None:
         first, subscription = batch[0], opened.subscription
@@ -173,10 +192,11 @@ class Dispatcher:
 
     def _conclude(self, line: Line, attempt: Attempt) -> None:
         answer, first = attempt.answer, attempt.batch[0]
-        line.note_answer(answer, attempt.seconds)
-        if answer.error_code and (answer.status == policy.GONE or line.failures >= self._threshold):
-            line.tripped = True
-            self.give_back(line)
+        if line.opened is attempt.opened:  # or else it is an answer from the old address
+            line.note_answer(answer, attempt.seconds)
+            if answer.status == policy.GONE or line.failures >= self._threshold:
+                line.tripped = True
+                self.give_back(line)
         # With nothing queued, a retry or the next event of a key waits for this very outcome.
         awaited = not line.queue and (answer.error_code or any(d.key for d in attempt.batch))
         self._settler.add_attempt(attempt, urgent=bool(awaited) and not answer.settled)

@@ -12,6 +12,8 @@ import psycopg
 from outbox_relay.destinations import Destinations
 from outbox_relay.destinations.handler import Handler
 from outbox_relay.keyring import Keyring
+from outbox_relay.queries import load_queries
+from outbox_relay.relay.auditor import Auditor
 from outbox_relay.relay.claimer import Claimer
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.dispatcher import Dispatcher
@@ -25,11 +27,9 @@ from outbox_relay.relay.shared import Shared
 from outbox_relay.relay.sweeper import Sweeper
 from outbox_relay.relay.upkeep import Upkeep
 from outbox_relay.relay.waiting import until_true
-from outbox_relay.schema import installed_version, require_version
 from outbox_relay.sealing import register_keys, seal_plain_rows
 from outbox_relay.settings import Settings
-from outbox_relay.telemetry.endpoint import serve_telemetry
-from outbox_relay.telemetry.stats import Report
+from outbox_relay.telemetry.stats import Report, Stats
 
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 3  # at shutdown
@@ -39,83 +39,76 @@ _STUCK_SECONDS = 30  # well over the deadline of a database call
 class Engine:
     """One run of a relay."""
 
-    def __init__(self, settings: Settings, handlers: Mapping[str, Handler]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        handlers: Mapping[str, Handler],
+        stats: Stats,
+        stopping: asyncio.Event,
+    ) -> None:
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
-        self.stopping = asyncio.Event()
+        self.stopping = stopping
 
         self._settings, self._database = settings, Database(settings.database_url)
         keyring = Keyring(settings.encryption_keys())
-        shared = Shared(settings, list(handlers), keyring, self._database, self._spawn)
+        shared = Shared(settings, list(handlers), keyring, self._database, self._spawn, stats)
         self._shared = shared
         self._destinations = Destinations(settings, handlers, self._database.for_handlers.borrow)
         self._settler = settler = Settler(shared)
         self._dispatcher = dispatcher = Dispatcher(shared, settler)
         opener = Opener(shared, self._destinations, dispatcher)
         self._sweeper = Sweeper(shared, opener, dispatcher)
-        claimer = Claimer(shared, self._sweeper, opener, dispatcher, settler)
+        self._leases = LeaseKeeper(shared, dispatcher, settler)
+        claimer = Claimer(shared, self._sweeper, opener, dispatcher, settler, self._leases)
         self._listener = Listener(shared, self._look_around)
         self._pacer = Pacer(shared, claimer, self._listener, dispatcher)
-        self._leases = LeaseKeeper(shared, dispatcher, settler)
-        self._upkeep = Upkeep(shared, self._listener)
+        self._upkeep = Upkeep(shared, self._listener, self._sweeper)
+        self._auditor = Auditor(self._database, settings.tick.total_seconds())
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Fails at once, and clearly, if the database or the keys are not right."""
+        await self._database.check_schema()
         await self._database.in_thread(self._check_database)
         async with AsyncExitStack() as stack:
             for pool in self._database.pools:
                 await stack.enter_async_context(pool)
             stack.push_async_callback(self._destinations.aclose)
-            await stack.enter_async_context(
-                serve_telemetry(
-                    self._settings.metrics_address,
-                    self._settings.database_url,
-                    lambda: [self.report()],
-                )
-            )
             yield
 
     def _check_database(self, conn: psycopg.Connection[Any]) -> None:
-        require_version(installed_version(conn))
+        conn.execute(load_queries("relay")["require_full_view"])
         register_keys(conn, self._shared.keyring)
         seal_plain_rows(conn, self._shared.keyring)
 
-    async def serve(self) -> None:
+    async def serve(self, drain: bool) -> None:
         """Runs until `stopping` is set. If any part dies, they all stop, and this raises."""
-        try:
-            async with self._group:
-                claiming = self._spawn(self._keep_running(self._pacer.run))
-                for loop in (
-                    self._settler.run,
-                    self._sweeper.run,
-                    self._leases.keep_renewing,
-                    self._leases.keep_watch,
-                    self._upkeep.keep_beating,
-                    self._upkeep.follow_subscriptions,
-                    self._upkeep.keep_pruning,
-                    self._listener.run,
-                    self._listener.sweep_while_deaf,
-                ):
-                    self._spawn(self._keep_running(loop))
-                self._started = True
-                log.info("relay started", extra={"relay_id": self._shared.relay_id})
-                try:
-                    await self.stopping.wait()
-                    await self._wind_down(claiming)
-                finally:
-                    self._halt()
-        except Exception:
-            log.critical("the relay has failed, and delivers no more")
-            raise
+        async with self._group:
+            claiming = self._spawn(self._keep_running(self._pacer.run))
+            for loop in (
+                self._settler.run,
+                self._sweeper.run,
+                self._auditor.run,
+                self._leases.keep_renewing,
+                self._leases.keep_watch,
+                self._upkeep.keep_beating,
+                self._upkeep.follow_subscriptions,
+                self._upkeep.keep_pruning,
+                self._listener.run,
+                self._listener.sweep_while_deaf,
+                *([self._wait_until_drained] if drain else []),
+            ):
+                self._spawn(self._keep_running(loop))
+            self._started = True
+            log.info("relay started", extra={"relay_id": self._shared.relay_id})
+            try:
+                await self.stopping.wait()
+                await self._wind_down(claiming)
+            finally:
+                self._halt()
         log.info("relay stopped", extra={"relay_id": self._shared.relay_id})
-
-    async def wait_until_done(self, drain: bool) -> None:
-        if drain:
-            await self._database.outlast_outages(self._wait_until_drained)
-        else:
-            await self.stopping.wait()
 
     def report(self) -> Report:
         silence = monotonic() - self._pacer.turned_at
@@ -150,9 +143,10 @@ class Engine:
         while not self.stopping.is_set():
             await asyncio.sleep(0.02)
             if not self._dispatcher.held and self._settler.is_idle:
-                served = self._shared.handler_names, self._shared.lines.unusable()
-                if (await self._database.call("is_drained", *served))[0]:
-                    return
+                served = self._shared.abilities, self._shared.lines.unusable()
+                is_drained = (await self._database.call("is_drained", *served))[0]
+                if is_drained and not await self._auditor.audit():
+                    self.stopping.set()
 
     async def _wind_down(self, claiming: asyncio.Task[None]) -> None:
         """Requests in flight finish and are settled. Unsent claims are released."""

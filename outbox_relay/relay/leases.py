@@ -1,6 +1,7 @@
 """Renews the leases on what the relay holds, and lets go of what it cannot renew."""
 
 import asyncio
+import random
 from time import monotonic
 
 from msgspec import json
@@ -19,6 +20,17 @@ class LeaseKeeper:
         self._dispatcher, self._settler = dispatcher, settler
         self._duration = shared.settings.lease
         self._lease = self._duration.total_seconds()
+        # Which tokens it may hold. A poll is told, since the database's clock can end leases early.
+        self._token = random.getrandbits(62)
+        self.held_since: int | None = None
+        self.held_tokens: list[int] = []
+
+    def next_token(self) -> int:
+        self._token += 1
+        return self._token
+
+    def note_claim(self, token: int) -> None:
+        self.held_since = min(token, self.held_since or token)
 
     async def keep_renewing(self) -> None:
         while True:
@@ -27,12 +39,14 @@ class LeaseKeeper:
 
     async def _renew(self) -> None:
         started = monotonic()
+        held = self._held()
+        self.held_since, self.held_tokens = None, list({delivery.lease for delivery in held})
         # Most deliveries are settled long before their first renewal.
-        ageing = [d for d in self._held() if started < d.deadline < started + self._lease * 0.7]
+        ageing = [d for d in held if started < d.deadline < started + self._lease * 0.7]
         if not ageing:
             return
         leases = json.encode([(d.event_seq, d.subscription, d.lease) for d in ageing]).decode()
-        (renewed,) = await self._database.call(
+        renewed, *_ = await self._database.call(
             "renew", self._id, self._duration, leases, seconds=max(1, self._lease / 4)
         )
         for place in renewed:

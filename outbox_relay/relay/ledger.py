@@ -27,9 +27,14 @@ class Health(Struct, gc=False):
     """Mirrors `outbox.health`."""
 
     subscription: int
+    version: int
     succeeded: bool = False
     failures: int = 0
+    several_failed: bool = False
     gone: bool = False
+    event_seq: int = 0
+    lease: int | None = None
+    seconds: float = 0
     troubled: bool = False  # it has failed, even if it has succeeded since
 
 
@@ -40,7 +45,7 @@ class Ledger:
         self._stats = stats
         self.deliveries: list[Delivery] = []
         self.outcomes: list[Outcome] = []  # one for each of those
-        self.health: dict[int, Health] = {}
+        self.health: dict[tuple[int, int], Health] = {}  # by subscription and version
 
     def enter(self, delivery: Delivery, outcome: Outcome) -> None:
         self.deliveries.append(delivery)
@@ -49,7 +54,7 @@ class Ledger:
     def enter_attempt(self, attempt: Attempt) -> None:
         opened, batch, answer = attempt.opened, attempt.batch, attempt.answer
         self._stats.count_request(opened.label, attempt.seconds, answer)
-        self._note_health(opened.subscription.number, answer)
+        self._note_health(attempt)
         if answer.more_chunks:
             return
         trace_id = attempt.trace.trace_id if attempt.trace else None
@@ -65,21 +70,29 @@ class Ledger:
 
     def put_back(self, earlier: Health) -> None:
         """The database did not take it, so it goes before whatever has happened since."""
-        later = self.health.setdefault(earlier.subscription, earlier)
+        later = self.health.setdefault((earlier.subscription, earlier.version), earlier)
         if later is not earlier:
-            later.failures += 0 if later.succeeded else earlier.failures
+            if earlier.failures and not later.succeeded:
+                later.failures += earlier.failures
+                later.several_failed |= earlier.several_failed
+                later.several_failed |= earlier.event_seq != later.event_seq
             later.succeeded |= earlier.succeeded
             later.gone |= earlier.gone
             later.troubled |= earlier.troubled
 
-    def _note_health(self, number: int, answer: Answer) -> None:
-        health = self.health.get(number) or self.health.setdefault(number, Health(number))
+    def _note_health(self, attempt: Attempt) -> None:
+        answer, first = attempt.answer, attempt.batch[0]
+        key = first.subscription, attempt.opened.subscription.version
+        health = self.health.get(key) or self.health.setdefault(key, Health(*key))
         if answer.error_code:
+            health.several_failed |= health.failures > 0 and health.event_seq != first.event_seq
             health.failures += 1
             health.gone |= answer.status == policy.GONE
             health.troubled = True
         else:
-            health.succeeded, health.failures = True, 0
+            health.succeeded, health.failures, health.several_failed = True, 0, False
+        health.event_seq, health.seconds = first.event_seq, attempt.seconds
+        health.lease = None if answer.settled else first.lease
 
 
 def _log_failure(attempt: Attempt, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Annotated
 from uuid import UUID
 
 import msgspec
@@ -17,7 +18,10 @@ from outbox_relay.relay.shared import Shared
 from outbox_relay.relay.waiting import until_set
 
 log = logging.getLogger(__name__)
-_OFFER = msgspec.json.Decoder(tuple[UUID, float, list[int]])
+# Any role can notify, so nothing in an offer is passed on to Postgres unchecked.
+_Moment = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+_Number = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+_OFFER = msgspec.json.Decoder(tuple[UUID, _Moment, list[_Number]])
 
 
 class Listener:

@@ -8,6 +8,7 @@ from typing import Any
 
 from outbox_relay.destinations import Destinations
 from outbox_relay.errors import OutboxError
+from outbox_relay.jsonable import from_json
 from outbox_relay.relay.dispatcher import Dispatcher
 from outbox_relay.relay.line import Line, Opened
 from outbox_relay.relay.shared import Shared
@@ -46,13 +47,15 @@ class Opener:
         found = await self._database.fetch(
             "subscriptions", numbers, *subscription_defaults(self._shared.settings)
         )
-        rows = {row["number"]: row for (row,) in found}
+        rows = dict(found)
         for line, version in wanted.items():
             self._shared.spawn(self._open(line, version, rows.get(line.number)))
 
-    async def _open(self, line: Line, version: int | None, row: dict[str, Any] | None) -> None:
+    async def _open(self, line: Line, version: int | None, text: bytes | None) -> None:
         opened = fault = None
+        row: dict[str, Any] = {}
         try:
+            row = from_json(text) if text else {}
             if row and row["version"] == version:
                 subscription = read_subscription(row, self._shared.keyring)
                 destination = await self._destinations.open(subscription)
@@ -73,9 +76,9 @@ class Opener:
         else:
             line.unusable_until = time.monotonic() + _RETRY_SECONDS if fault else 0
             self._dispatcher.give_back(line)
-        if row and fault:
-            log.error("subscription stopped: %s", fault, extra={"subscription_id": row["id"]})
-        if row and row["fault"] != fault:
+        if fault:
+            log.error("subscription stopped: %s", fault, extra={"subscription_id": row.get("id")})
+        if row.get("fault") != fault:
             await self._database.outlast_outages(
-                partial(self._database.call, "set_fault", line.number, fault)
+                partial(self._database.call, "set_fault", line.number, version, fault)
             )

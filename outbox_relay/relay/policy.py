@@ -2,7 +2,14 @@
 
 import random
 
-from outbox_relay.records import UNREADABLE_PAYLOAD, Answer, Delivery, Outcome, Subscription
+from outbox_relay.records import (
+    RELAY_DIED,
+    UNREADABLE_PAYLOAD,
+    Answer,
+    Delivery,
+    Outcome,
+    Subscription,
+)
 
 GONE = 410
 _WORTH_RETRYING = (408, 425, 429)
@@ -57,9 +64,18 @@ def released(delivery: Delivery) -> Outcome:
 
 
 def unreadable(delivery: Delivery) -> Outcome:
+    reason = "the payload cannot be read as jsonb, so the filter cannot be applied"
+    return _dead_unsent(delivery, UNREADABLE_PAYLOAD, reason)
+
+
+def deadly(delivery: Delivery) -> Outcome:
+    return _dead_unsent(delivery, RELAY_DIED, "the relay died each time that it ran this event")
+
+
+def _dead_unsent(delivery: Delivery, error_code: str, error: str) -> Outcome:
     outcome = released(delivery)
-    outcome.verdict, outcome.attempt, outcome.error_code = "dead", 0, UNREADABLE_PAYLOAD
-    outcome.error = "the payload cannot be read as jsonb, so the filter cannot be applied"
+    outcome.verdict, outcome.attempt = "dead", delivery.attempts
+    outcome.error_code, outcome.error = error_code, error
     return outcome
 
 

@@ -63,18 +63,21 @@ class Settler:
         self._urgent.clear()
         ledger = self._up_to_date()
         outcomes, health, ledger.health = ledger.outcomes[:_MOST], ledger.health, {}
-        deferred = list(health)
         try:
-            changed, deferred = await self._database.call(
+            changed, deferred, *_ = await self._database.call(
                 "settle",
                 json.encode(outcomes).decode(),
                 json.encode(list(health.values())).decode(),
                 self._settings.failure_threshold,
                 self._settings.disable_after,
             )
-        finally:
-            for number in deferred:
-                ledger.put_back(health.pop(number))
+        except BaseException:
+            for report in health.values():
+                ledger.put_back(report)
+            raise
+        for key in [key for key in health if key[0] in deferred]:
+            health[key].lease = None  # it stood, and is settled by now
+            ledger.put_back(health.pop(key))
         del ledger.outcomes[: len(outcomes)], ledger.deliveries[: len(outcomes)]
         if len(self.unsettled) >= _MOST:
             self._urgent.set()
@@ -83,7 +86,7 @@ class Settler:
         self._announce(outcomes, changed, health)
 
     def _announce(
-        self, outcomes: list[Outcome], changed: list[int], health: dict[int, Health]
+        self, outcomes: list[Outcome], changed: list[int], health: dict[tuple[int, int], Health]
     ) -> None:
         """Tells the lines of the work that has become claimable."""
         verdicts = {(o.subscription, o.verdict) for o in outcomes if o.verdict != "delivered"}
@@ -91,7 +94,7 @@ class Settler:
             self._lines.note_change(number, lower_floor=verdict == "released")
         for number in changed:
             self._lines.note_change(number)
-        for number, told in health.items():
-            later = self._ledger.health.get(number)
+        for key, told in health.items():
+            later = self._ledger.health.get(key)
             if told.troubled and not (later and later.troubled):
-                self._lines.note_change(number, recovered=True)
+                self._lines.note_change(told.subscription, recovered=True)

@@ -20,6 +20,11 @@ class Shared:
     keyring: Keyring
     database: Database
     spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]  # if it fails, the relay does
+    stats: Stats
     relay_id: UUID = field(default_factory=uuid4)
     lines: Lines = field(default_factory=Lines)
-    stats: Stats = field(default_factory=Stats)
+
+    @property
+    def abilities(self) -> list[str]:
+        """What this relay can serve, in the words of `outbox.needs`."""
+        return ["webhook", *(f"handler:{name}" for name in self.handler_names)]

@@ -47,15 +47,14 @@ class Sweeper:
     async def _survey(self) -> bool:
         holding = [line.number for line in self._dispatcher.holding]
         (found,) = await self._database.call(
-            "survey", self._shared.relay_id, self._shared.handler_names, holding, seconds=60
+            "survey", self._shared.relay_id, self._shared.abilities, holding, seconds=60
         )
         prospects = _PROSPECTS.decode(found)
         for prospect in prospects:
             if prospect.wait is None and prospect.subscription not in self._lines.all:
                 continue
             line = self._lines.get(prospect.subscription)
-            if prospect.version is None or prospect.version > (line.version or 0):
-                self._opener.note_version(line, prospect.version)
+            self._opener.note_version(line, prospect.version)
             line.floor = min(line.floor, prospect.floor) if line.used_at else prospect.floor
             if prospect.wait is not None:
                 self._lines.expect(line, prospect.wait)
@@ -65,6 +64,6 @@ class Sweeper:
     async def _raise_routing_floor(self) -> None:
         outages = self._database.outages
         previous = self._horizon if outages == self._outages else "{}"
-        (horizon,) = await self._database.call("raise_routing_floor", previous)
+        horizon, *_ = await self._database.call("raise_routing_floor", previous)
         self._horizon, self._floor = json.encode(horizon).decode(), horizon["floor"]
         self._outages = outages

@@ -5,11 +5,13 @@ import os
 import socket
 from functools import partial
 from time import monotonic
+from typing import Any
 
 from outbox_relay.relay.listener import Listener
 from outbox_relay.relay.shared import Shared
+from outbox_relay.relay.sweeper import Sweeper
 from outbox_relay.relay.waiting import until_set
-from outbox_relay.schema import require_version
+from outbox_relay.schema import Installed
 from outbox_relay.sealing import seal_plain_rows
 from outbox_relay.version import VERSION
 
@@ -17,10 +19,12 @@ _HEARTBEAT_SECONDS = 3
 
 
 class Upkeep:
-    def __init__(self, shared: Shared, listener: Listener) -> None:
+    def __init__(self, shared: Shared, listener: Listener, sweeper: Sweeper) -> None:
         self._shared, self._database, self._listener = shared, shared.database, listener
         process = (socket.gethostname(), os.getpid(), VERSION)
-        self._identity = (shared.relay_id, *process, shared.handler_names)
+        serves = (shared.handler_names, shared.abilities)
+        waits = (shared.settings.lease, shared.settings.total_timeout)
+        self._identity, self._sweeper = (shared.relay_id, *process, *serves, *waits), sweeper
         self._tallied: tuple[float, ...] = (0, 0, 0.0)
         self.asked = asyncio.Event()
 
@@ -35,10 +39,9 @@ class Upkeep:
         totals = (outcomes["delivered"], failed, self._shared.stats.latency.total)
         news = [total - before for total, before in zip(totals, self._tallied, strict=True)]
         self._tallied = totals
-        (version,) = await self._database.call(
-            "heartbeat", *self._identity, self._listener.listening, *news, seconds=5
-        )
-        require_version(version)
+        state = (self._listener.listening, self._sweeper.routing_floor)
+        schema = await self._database.call("heartbeat", *self._identity, *state, *news, seconds=5)
+        await self._database.note_schema(Installed(*schema[:2]))
 
     async def follow_subscriptions(self) -> None:
         while True:
@@ -52,17 +55,22 @@ class Upkeep:
         if plain:
             await self._database.in_thread(partial(seal_plain_rows, keyring=self._shared.keyring))
         while removed:
-            (removed,) = await self._database.call("clear_removed")
+            removed, *_ = await self._database.call("clear_removed")
 
     async def keep_pruning(self) -> None:
         retention = self._shared.settings.retention
         while True:
-            round_started, after = monotonic(), 0
-            while after is not None:
-                started = monotonic()
-                after, _ = await self._database.call("prune", retention, after, seconds=60)
-                await asyncio.sleep(monotonic() - started)  # half of the time is for routing
+            round_started = monotonic()
+            for job in (["prune_erased"], ["prune", retention]):
+                await self._prune(*job)
             await self._database.call("forget_old_records")
             self._shared.lines.forget_idle()
             pause = min(60, max(1, retention.total_seconds() / 4))
             await asyncio.sleep(max(pause, min(600, monotonic() - round_started)))
+
+    async def _prune(self, *job: Any) -> None:
+        after = 0
+        while after is not None:
+            started = monotonic()
+            after, *_ = await self._database.call(*job, after, seconds=60)
+            await asyncio.sleep(monotonic() - started)  # half of the time is for routing

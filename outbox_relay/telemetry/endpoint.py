@@ -39,7 +39,7 @@ class _Gauges:
             started = time.monotonic()
             with cut_off_after(conn, 5):
                 cursor = conn.cursor(row_factory=dict_row)
-                await cursor.execute(load_queries("relay")["gauges"])
+                await cursor.execute(load_queries("relay")["gauges"], binary=True)
             self._values = {name: float(n) for name, n in (await cursor.fetchall())[0].items()}
             self._fresh_until = started + min(60, 100 * (time.monotonic() - started))
 

@@ -25,6 +25,7 @@ class ThrowawayPostgres:
 
     def __init__(self, **settings: object) -> None:
         self._settings = settings
+        self.environment = {"PATH": os.defpath, "LC_ALL": "C"}  # of the server
         self.password = secrets.token_hex(16)
         self.port = free_port()
         self.url = f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/postgres"
@@ -93,7 +94,7 @@ class ThrowawayPostgres:
         result = subprocess.run(
             [self.bin / program, *map(str, arguments)],
             cwd=self.directory,
-            env={"PATH": os.defpath, "LC_ALL": "C"},
+            env=self.environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

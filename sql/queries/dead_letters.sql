@@ -3,9 +3,9 @@
 -- name: selection
 select d.*, s.id as subscription_id, s.name as subscription_name
 from outbox.dead d join outbox.subscriptions s on s.number = d.subscription
--- The event's tenant too: the subscription may once have had another.
-where outbox.is_visible(s.tenant, s.url, %(scope)s)
-  and (%(scope)s::text is null or (select tenant from outbox.events where seq = d.event_seq) = %(scope)s)
+where outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
+  and (%(scope)s::text is null
+       or (select outbox.shows_event(%(scope)s, tenant, type, id) from outbox.events where seq = d.event_seq))
   and (d.open or (%(replayed)s and d.discarded_at is null))
   and (%(number)s::integer is null or d.subscription = %(number)s)
   and (%(ids)s::bigint[] is null or d.id = any(%(ids)s::bigint[] || array(

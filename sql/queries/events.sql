@@ -4,7 +4,7 @@
 -- Each arm of `text` has its own index; one OR over them would read the whole table.
 with visible as not materialized (
     select seq, id, type, key, tenant, idempotency_key from outbox.events
-    where (%(scope)s::text is null or tenant = %(scope)s) and seq < %(before)s
+    where outbox.shows_event(%(scope)s, tenant, type, id) and seq < %(before)s
       and (%(type)s::text is null or type = %(type)s) and (%(key)s::text is null or key = %(key)s)
       and (%(tenant)s::text is null or tenant = %(tenant)s)
 ), found as (
@@ -21,7 +21,7 @@ select e.id, e.seq, e.type, e.key, e.tenant, e.idempotency_key, e.created_at, e.
        case when exists (select from outbox.unrouted where event_seq = e.seq) then 'unrouted'
             else coalesce((
                 select d.status from outbox.deliveries d join outbox.subscriptions s on s.id = d.subscription_id
-                where d.event_id = e.id and outbox.is_visible(s.tenant, s.url, %(scope)s)
+                where d.event_id = e.id and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
                 order by array_position(array['failed', 'pending', 'delivered', 'discarded'], d.status) limit 1
             ), 'unmatched') end as status
 from found, lateral (select * from outbox.events where seq = found.seq offset 0) e
@@ -30,7 +30,8 @@ order by e.seq desc;
 -- name: details
 select payload::text as payload,
        exists (select from outbox.live_relays) as has_relay,
-       exists (select from outbox.backfills where next_seq <= %(seq)s) as backfilling
+       exists (select from outbox.backfills where next_seq <= %(seq)s) as backfilling,
+       exists (select from outbox.hidden where event_id = id and erased) as erased
 from outbox.events where seq = %(seq)s;
 
 -- name: deliveries
@@ -49,8 +50,9 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
                 where head.subscription = p.subscription and head.lane = p.lane order by head.position limit 1
             )
             when not exists (select from outbox.live_relays) then 'no relay is running'
-            when not exists (select from outbox.live_relays r where outbox.can_serve(s.url, r.handlers))
-                then 'no running relay has the handler ' || substr(s.url, 9)
+            when not exists (select from outbox.live_relays r where s.needs <@ r.abilities) then case
+                when starts_with(s.url, 'handler') then 'no running relay has the handler ' || substr(s.url, 9)
+                else 'no running relay has what it needs: ' || array_to_string(s.needs, ', ') end
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'
             when p.due > clock_timestamp() then 'its deliver_at has not come'
@@ -59,7 +61,7 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
 from outbox.deliveries d
 join outbox.subscriptions s on s.id = d.subscription_id
 left join outbox.pending p on p.event_seq = %(seq)s and p.subscription = s.number
-where d.event_id = %(id)s and outbox.is_visible(s.tenant, s.url, %(scope)s)
+where d.event_id = %(id)s and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
 order by s.number;
 
 -- name: attempts
@@ -69,7 +71,7 @@ from outbox.attempts a where a.event_id = %(id)s order by a.started_at;
 
 -- name: selection
 select seq, tenant from outbox.events
-where (%(scope)s::text is null or tenant = %(scope)s)
+where outbox.shows_event(%(scope)s, tenant, type, id)
   and (%(ids)s::uuid[] is null or id = any(%(ids)s))
   and (%(type)s::text is null or type = %(type)s
        or (right(%(type)s, 2) = '.*' and starts_with(type, left(%(type)s, -1))))
@@ -89,3 +91,6 @@ call outbox.replay_events(%(slice)s::bigint[], %(number)s::integer, %(new_ids)s)
 
 -- name: erase
 call outbox.erase(%(slice)s::bigint[]);
+
+-- name: erase_for_tenant
+call outbox.erase_for_tenant(%(slice)s::bigint[]);

@@ -23,7 +23,7 @@ group by step order by step;
 -- name: unserved_handlers
 select distinct substr(url, 9) as name from outbox.subscriptions s
 where active and starts_with(url, 'handler')
-  and not exists (select from outbox.live_relays r where outbox.can_serve(s.url, r.handlers));
+  and not exists (select from outbox.live_relays r where s.needs <@ r.abilities);
 
 -- name: vacuum_blockers
 -- Another role's start time is hidden, so the age of its snapshot counts too.
@@ -39,6 +39,15 @@ from pg_prepared_xacts where prepared < now() - %(older_than)s
 union all
 select 'the replication slot ' || slot_name, 'select pg_drop_replication_slot(' || quote_literal(slot_name) || ')'
 from pg_replication_slots where age(xmin) > 1000000;
+
+-- name: violations
+select rule, count(*), min(event_seq) as first from outbox.violations() group by rule order by rule;
+
+-- name: published_by_migration
+select name from outbox.event_types where provisional;
+
+-- name: hiding_policies
+select problem, mend from outbox.hiding_policies();
 
 -- name: notify_queue
 select pg_notification_queue_usage() as usage;

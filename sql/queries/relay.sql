@@ -14,30 +14,29 @@ select to_json(outbox.survey($1, $2::text[], $3::integer[]))::text;
 call outbox.raise_routing_floor($1::text::json);
 
 -- name: subscriptions
--- The end of a grace is moved onto the relay's clock, which read $5 a moment ago.
-select to_jsonb(s) || jsonb_build_object(
-    'timeout', date_part('epoch', coalesce(s.timeout, $2)),
+-- As bytes, so that a row which cannot be read spoils no other.
+select number, convert_to((to_jsonb(s) - 'filter' || jsonb_build_object(
+    'now', now(),
+    'rate_limit', s.rate_limit::numeric,
+    'timeout', extract(epoch from coalesce(s.timeout, $2)),
     'max_attempts', coalesce(s.max_attempts, $3),
-    'retry_schedule', array(select date_part('epoch', step) from unnest(coalesce(s.retry_schedule, $4::interval[])) step),
-    'old_secrets', array(
-        select old || jsonb_build_object('until', $5 + date_part('epoch', (old ->> 'until')::timestamptz - now()))
-        from jsonb_array_elements(s.old_secrets) old where (old ->> 'until')::timestamptz > now()
-    ),
-    'clients', array(
-        select jsonb_build_object('cert_pem', s.client_cert_pem, 'key_ref', s.client_key_ref,
-                                  'key_ciphertext', s.client_key_ciphertext)
-        where s.client_cert_pem is not null
-        union all
-        select s.old_client || jsonb_build_object('until', $5 + date_part('epoch', (s.old_client ->> 'until')::timestamptz - now()))
-        where (s.old_client ->> 'until')::timestamptz > now()
-    )
-)
+    'retry_schedule', array(select extract(epoch from step) from unnest(coalesce(s.retry_schedule, $4::interval[])) step)
+))::text, 'SQL_ASCII')
 from outbox.subscriptions s where number = any($1::integer[]);
 
 -- name: set_fault
-update outbox.subscriptions set fault = $2::text
+update outbox.subscriptions set fault = $3::text
 where number = (select number from outbox.subscriptions
-                where number = $1 and fault is distinct from $2::text for no key update skip locked);
+                where number = $1 and version = $2 and fault is distinct from $3::text for no key update skip locked);
+
+-- name: watch
+update outbox.pending set watched = $4 where event_seq = $1 and subscription = $2 and lease = $3;
+
+-- name: repair
+call outbox.repair($1::bigint);
+
+-- name: require_full_view
+select outbox.require_full_view();
 
 -- name: chores
 select exists (select from outbox.subscriptions where needs_sealing), exists (select from outbox.removals);
@@ -48,16 +47,20 @@ call outbox.clear_removed();
 -- name: prune
 call outbox.prune($1, $2::bigint);
 
+-- name: prune_erased
+call outbox.prune_erased($1::bigint);
+
 -- name: heartbeat
 with tally as (
     insert into outbox.tallies as t
-    select date_bin('10 seconds', now(), 'epoch'), $7::bigint, $8::bigint, $9 where $7::bigint + $8::bigint > 0
+    select date_bin('10 seconds', now(), 'epoch'), $11::bigint, $12::bigint, $13 where $11::bigint + $12::bigint > 0
     on conflict (at) do update set delivered = t.delivered + excluded.delivered,
         failed = t.failed + excluded.failed, latency_sum = t.latency_sum + excluded.latency_sum
 )
-insert into outbox.relays (id, host, pid, version, handlers, listening) values ($1, $2, $3, $4, $5::text[], $6)
-on conflict (id) do update set seen_at = now(), listening = excluded.listening
-returning (select max(version) from outbox.migrations);
+insert into outbox.relays (id, host, pid, version, handlers, abilities, lease, timeout, listening, routing_floor)
+values ($1, $2, $3, $4, $5::text[], $6::text[], $7, $8, $9, $10)
+on conflict (id) do update set seen_at = now(), listening = excluded.listening, routing_floor = excluded.routing_floor
+returning (outbox.installed()).*;
 
 -- name: forget_old_records
 with relays as (delete from outbox.relays where seen_at < now() - interval '1 hour')
@@ -73,7 +76,7 @@ select outbox.ask_for_sweep();
 select not exists (select from outbox.unrouted) and not exists (select from outbox.backfills)
    and not exists (
     select from outbox.subscriptions s
-    where s.active and outbox.can_serve(s.url, $1::text[]) and s.number <> all($2::integer[])
+    where s.active and s.needs <@ $1::text[] and s.number <> all($2::integer[])
       and (select min(due) from outbox.pending where subscription = s.number and due is not null) <= clock_timestamp()
       -- Of an open circuit, only a probe that is due or under way is waited for.
       and (s.probe_at is null or s.probe_at <= clock_timestamp() or exists (

@@ -1,7 +1,9 @@
 -- name: begin_migration
 set transaction isolation level read committed;
-select pg_advisory_xact_lock(1869968482, 0);
+set local statement_timeout = 0;
+set local standard_conforming_strings = on;
 set local client_min_messages = warning;
+select pg_advisory_xact_lock(1869968482, 0);
 
 -- name: limit_lock_waits
 -- Whoever waits for a lock makes every producer wait behind it.
@@ -10,11 +12,25 @@ select set_config('outbox.lock_timeout', current_setting('lock_timeout'), true),
 -- name: restore_lock_waits
 select set_config('lock_timeout', nullif(current_setting('outbox.lock_timeout'), ''), true);
 
--- name: is_installed
-select exists (select from pg_tables where schemaname = 'outbox' and tablename = 'migrations');
+-- name: create_schema
+-- IF NOT EXISTS would need CREATE on the database even when the schema is there.
+do $$
+begin
+    if to_regnamespace('outbox') is null then
+        create schema outbox;
+    end if;
+end $$;
 
--- name: version
-select max(version) from outbox.migrations;
+-- name: traces
+-- Version 1 has the table, and later versions the function too.
+select exists (select from pg_tables where schemaname = 'outbox' and tablename = 'migrations'),
+       exists (select from pg_proc where proname = 'installed' and pronamespace = to_regnamespace('outbox'));
+
+-- name: installed
+select version, oldest_release from outbox.installed();
+
+-- name: record_first_version
+insert into outbox.migrations (version) values (1);
 
 -- name: record_version
-insert into outbox.migrations (version) values ({});
+insert into outbox.migrations (version, oldest_release) select version, oldest_release from outbox.installed();

@@ -1,18 +1,18 @@
 -- `scope` is the one tenant that the caller may see, or null for all.
 
 -- name: find
-select id, number, url, secret, secret_is_text, headers, old_secrets, version, client_key_ref
+select id, number, url, secret, secret_is_text, headers, old_secrets, version, client_key_ref, self_service
 from outbox.subscriptions
-where outbox.is_visible(tenant, url, %(scope)s) and (id = %(id)s or name = %(name)s)
-order by id = %(id)s desc nulls last limit 2;
+where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
+order by id = %(id)s desc nulls last, self_service limit 2;
 
 -- name: list
 with chosen as (
     select * from outbox.subscriptions
-    where outbox.is_visible(tenant, url, %(scope)s)
+    where outbox.shows_subscription(%(scope)s, tenant, self_service)
       and (%(number)s::integer is null or number = %(number)s) and number > %(after)s
       and (%(search)s::text is null or strpos(lower(concat_ws(' ', id, name, tenant,
-           regexp_replace(url, '^(https?://)[^/?#]*@', '\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
+           regexp_replace(url, '^(https?://)[^/?#]*@', E'\\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
     order by number limit %(limit)s
 )
 select s.id, s.name, s.url, s.tenant,
@@ -25,7 +25,9 @@ select s.id, s.name, s.url, s.tenant,
        coalesce(queue.count, 0) as pending,
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
-       s.event_types, s.filter, s.starting_seq, s.active, s.envelope, s.body_signature, s.header_prefix,
+       -- One that is too deep for Python is shown as its text.
+       case when s.filter @? 'strict $.**{200}' then to_jsonb(s.filter::text) else s.filter end as filter,
+       s.description, s.self_service, s.event_types, s.starting_seq, s.active, s.envelope, s.body_signature, s.header_prefix,
        array(select jsonb_object_keys(s.headers)) as header_names, s.ordered, s.hold_on_dead_letter,
        s.batch_size, s.timeout, s.max_attempts, s.retry_schedule, s.retry_client_errors, s.rate_limit,
        s.max_in_flight, s.client_cert_pem, s.client_key_ref, s.ca_pem, s.pinned_cert_sha256,
@@ -46,6 +48,9 @@ select {columns} from jsonb_populate_record(null::outbox.subscriptions, %(row)s)
 update outbox.subscriptions
 set ({columns}) = (select {columns} from jsonb_populate_record(null::outbox.subscriptions, %(row)s))
 where number = %(number)s;
+
+-- name: act_for_tenant
+set local outbox.for_tenant = 'on';
 
 -- name: lock
 select from outbox.subscriptions where number = %(number)s for no key update;
@@ -75,7 +80,8 @@ select outbox.hasten_retries(%(number)s::integer), outbox.ask_for_sweep();
 -- Filters aside, the unrouted events that will be this subscription's.
 select coalesce(sum(count), 0)::bigint as count from (
     select tenant, type, count(*) from outbox.unrouted join outbox.events on seq = event_seq
-    where seq >= %(starting_seq)s group by tenant, type offset 0
+    where seq >= %(starting_seq)s and (not %(self_service)s or outbox.shows_event(%(tenant)s, tenant, type, id))
+    group by tenant, type offset 0
 ) kinds where %(cursor)s in (select outbox.candidates(coalesce(tenant, ''), type));
 
 -- name: delete

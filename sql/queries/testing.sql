@@ -6,6 +6,8 @@ delete from outbox.pending;
 delete from outbox.attempt_log;
 delete from outbox.dead;
 delete from outbox.unsent;
+delete from outbox.hidden;
+delete from outbox.event_types;
 delete from outbox.events;
 delete from outbox.backfills;
 delete from outbox.removals;

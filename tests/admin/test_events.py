@@ -132,7 +132,8 @@ def test_what_no_filter_could_judge_is_replayed_only_by_name(outbox, receiver):
 
 
 def test_a_tenant_replays_only_its_events_to_its_subscriptions(outbox, receiver):
-    outbox.subscribe("/own", name="own", tenant="acme")
+    outbox.admin.event_types.publish("*")
+    outbox.subscribe("/own", name="own", tenant="acme", self_service=True)
     outbox.subscribe("/audit", name="audit", tenant="*")
     for tenant in ("acme", "globex"):
         outbox.emit(tenant, tenant=tenant)

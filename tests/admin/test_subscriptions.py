@@ -2,12 +2,11 @@ import socket
 
 import psycopg
 import pytest
-import trustme
 from psycopg.types.json import Jsonb
 
-from outbox_relay import Admin, InvalidInput, NotFound, OutboxError, verify
+from outbox_relay import InvalidInput, OutboxError, verify
+from outbox_relay.jsonable import to_json
 from tests.support.outbox import KEY, data_of, wait_until
-from tests.support.tls import client_fields
 
 NEW_KEY = "2e" * 32
 PEM = "-----BEGIN CERTIFICATE-----"
@@ -149,67 +148,6 @@ def test_remove_wants_force_when_work_would_be_lost(outbox):
     assert outbox.admin.subscriptions.list() == []
 
 
-def test_a_tenant_sees_and_touches_only_its_own(outbox, receiver):
-    receiver.respond = 500
-    acme = Admin(tenant="acme", **outbox.settings)
-    mine = acme.subscriptions.add(receiver.url, name="main", max_attempts=1)
-    theirs = outbox.subscribe(name="main", tenant="globex", max_attempts=1)
-    outbox.subscribe(name="everything", tenant="*", max_attempts=1)
-    my_event, their_event = (outbox.emit(tenant=name, key="k") for name in ("acme", "globex"))
-    outbox.deliver()
-
-    assert (
-        [s["id"] for s in acme.subscriptions.list()]
-        == [acme.subscriptions.show("main")["id"]]
-        == [mine["id"]]
-    )
-    assert [d["subscription_id"] for d in acme.events.story(my_event)["deliveries"]] == [mine["id"]]
-    assert {e["tenant"] for e in acme.events.search()} == {"acme"}
-    assert [d["subscription_id"] for d in acme.dead_letters.list()] == [mine["id"]]
-    assert (acme.status()["dead_letters"], "relays" in acme.status()) == (1, False)
-    operations = ("show", "update", "pause", "resume", "retry", "rotate_secret", "test", "remove")
-    for call, target in (
-        *((getattr(acme.subscriptions, name), theirs["id"]) for name in operations),
-        (acme.events.story, their_event),
-        (acme.dead_letters.show, their_event),
-        (acme.dead_letters.discard, [their_event]),
-    ):
-        with pytest.raises(NotFound):
-            call(target)
-    for fields in (
-        {"tenant": "*"},
-        {"tenant": None},
-        {"url": " HANDLER:x"},
-        {"client_key_ref": "file:///k"},
-        {"timeout": "1h"},
-    ):
-        with pytest.raises(InvalidInput, match="a tenant cannot"):
-            acme.subscriptions.update("main", **fields)
-    for call in (acme.prune, acme.rekey, acme.doctor, acme.history, acme.migrate):
-        with pytest.raises(InvalidInput, match="not available"):
-            call()
-    for tenant in ("*", "", None):
-        with pytest.raises(InvalidInput):
-            Admin(tenant=tenant, **outbox.settings)
-    with pytest.raises(InvalidInput, match="several tenants"):
-        outbox.admin.subscriptions.show("main")
-    assert acme.events.erase([their_event]) == acme.events.erase(tenant="globex") == 0
-    assert acme.dead_letters.replay(all=True) == 1
-
-
-def test_a_tenant_cannot_borrow_the_operators_handler_or_certificate(outbox, tmp_path):
-    handler = outbox.subscribe("handler:bill", tenant="acme")
-    identity = client_fields(trustme.CA(), tmp_path / "key")
-    outbox.subscribe("https://acme.test", name="secure", tenant="acme", **identity)
-    theirs = Admin(tenant="acme", **outbox.settings).subscriptions
-    assert [row["name"] for row in theirs.list()] == ["secure"]
-    with pytest.raises(NotFound):
-        theirs.pause(handler["id"])
-    with pytest.raises(InvalidInput, match="a tenant cannot"):
-        theirs.update("secure", url="https://bank.test")
-    assert not theirs.pause("secure")["active"]
-
-
 @pytest.mark.parametrize("by", ["update", "SQL"])
 def test_replacing_a_secret_ends_every_grace(outbox, receiver, by):
     subscriptions = outbox.admin.subscriptions
@@ -244,16 +182,6 @@ def test_wider_filters_reach_routed_events_only_by_a_backfill(outbox, receiver):
     assert data_of(receiver.requests) == [{"n": 1}, {"n": 2}, {"n": 2}]
 
 
-def test_a_subscription_given_to_a_tenant_does_not_bring_others_dead_letters(outbox, receiver):
-    receiver.respond = 500
-    outbox.subscribe(name="s", tenant="*", max_attempts=1)
-    outbox.emit(tenant="globex")
-    outbox.deliver()
-    outbox.admin.subscriptions.update("s", tenant="acme")
-    letters = Admin(tenant="acme", **outbox.settings).dead_letters
-    assert (letters.list(), letters.replay(all=True)) == ([], 0)
-
-
 def test_no_url_that_the_table_accepts_stops_a_relay(outbox, receiver, monkeypatch):
     def no_such_name(*_, **__):
         raise socket.gaierror
@@ -282,3 +210,60 @@ def test_no_url_that_the_table_accepts_stops_a_relay(outbox, receiver, monkeypat
     stopped = "outbox.subscriptions where fault is not null"
     wait_until(lambda: outbox.count(stopped) + outbox.count("outbox.attempts") == len(urls))
     assert len(receiver.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"n": 1e5000}', '{"n": 12345678901234567890.5}', "[" * 1100 + "]" * 1100],
+    ids=["huge", "long", "deep"],
+)
+def test_a_filter_that_python_cannot_hold_is_applied_and_shown(outbox, receiver, text):
+    insert = "insert into outbox.subscriptions (name, url, filter) values ('s', %s, %s)"
+    outbox.db.execute(insert, [receiver.url, text])
+    for payload in (text, '{"n": 12345678901234567890.6}'):
+        outbox.db.execute("select outbox.emit('a', %s)", [payload])
+    outbox.ok("run", "--drain")
+    (request,) = receiver.requests
+    assert text.encode() in request.body
+    shown = outbox.admin.subscriptions.show("s")["filter"]
+    as_text = shown if isinstance(shown, str) else to_json(shown)
+    assert outbox.value("select %s::jsonb = %s::jsonb", as_text, text)
+    assert all(outbox.ok("subscription", "show", "s", *flags) for flags in ([], ["--json"]))
+
+
+@pytest.mark.parametrize("number", ["1e5000", "12345678901234567890.5", "0.1", "-1e-400"])
+def test_a_filter_keeps_its_numbers_through_the_command(outbox, number):
+    text = f'{{"n": {number}}}'
+    printed = outbox.ok("subscription", "add", "handler:h", "--filter", text, "--json")
+    same = "select filter = %s::jsonb and filter = %s::jsonb -> 'filter' from outbox.subscriptions"
+    assert outbox.value(same, text, printed)
+
+
+def test_a_filter_that_cannot_be_stored_is_refused(outbox):
+    for bad in ('{"n": NaN}', {"n": float("inf")}, "[" * 5000 + "]" * 5000, '{"n": 1e999999}'):
+        with pytest.raises(InvalidInput):
+            outbox.subscribe(filter=bad)
+    with pytest.raises(psycopg.errors.CheckViolation, match="too deep"):
+        outbox.db.execute(
+            "insert into outbox.subscriptions (url, filter) values ('handler:h', %s)",
+            ["[" * 3000 + "]" * 3000],
+        )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        """old_secrets = '[{"until": "soon"}]', headers = '{"A": "not sealed"}'""",
+        "old_client = '7'",
+        "consecutive_failures = 2147483647",
+        "probe_at = 'infinity'",
+    ],
+)
+def test_no_row_stops_a_relay(outbox, receiver, damage):
+    receiver.respond = lambda request: 200 if request.path == "/good" else 500
+    outbox.subscribe("/good")
+    outbox.subscribe("/bad", name="bad", max_attempts=1)
+    outbox.db.execute(f"update outbox.subscriptions set {damage} where name = 'bad'")
+    outbox.emit()
+    outbox.ok("run", "--drain")
+    assert "/good" in [request.path for request in receiver.requests]

@@ -1,8 +1,12 @@
+import uuid
+from contextlib import nullcontext
+
 import psycopg
 import pytest
+from yarl import URL
 
 from outbox_relay import emit_in_tx
-from tests.support.outbox import data_of
+from tests.support.outbox import ROOT, data_of
 
 
 def test_the_function_an_insert_and_copy_all_deliver(outbox, receiver):
@@ -82,3 +86,38 @@ def test_emitting_with_triggers_off_is_refused(outbox):
     for emit in (outbox.emit, outbox.emit_many):
         with pytest.raises(psycopg.Error, match="session_replication_role"):
             emit([1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("integer", 42), ("bigint", -(2**40)), ("uuid", uuid.uuid4()), ("varchar(9)", "007")],
+)
+def test_a_trigger_passes_its_rows_key_as_it_is(outbox, kind, key):
+    outbox.db.execute(f"""
+        create table orders (id {kind});
+        create function tell() returns trigger language plpgsql as $$ begin
+            perform outbox.emit('a', to_jsonb(new), key => new.id, tenant => 'acme');
+            perform outbox.emit('a', '1', new.id);
+            return null;
+        end $$;
+        create trigger tell after insert on orders for each row execute function tell()
+    """)
+    outbox.db.execute("insert into orders values (%s)", [key])
+    outbox.emit(key=key)
+    assert outbox.rows("select key from outbox.events") == [(str(key),)] * 3
+
+
+def test_a_role_is_made_quiet_without_a_superuser(outbox):
+    url = outbox.role("shop", (ROOT / "docs/examples/producer_grants.sql").read_text())
+    operator = outbox.role("relay", (ROOT / "docs/examples/relay_grants.sql").read_text())
+    with outbox.connect(operator) as conn:
+        conn.execute("insert into outbox.quiet_roles values (%s)", [URL(url).user])
+    outbox.db.execute("select outbox.try_to_sleep()")
+    for conn, works in ((outbox.connect(url), True), (outbox.connect(), False)):
+        conn.tpc_begin(f"two-phase {uuid.uuid4()}")
+        emit_in_tx(conn, "a", 1)
+        with nullcontext() if works else pytest.raises(psycopg.Error, match="NOTIFY"):
+            conn.tpc_prepare()
+        if works:
+            conn.tpc_commit()
+    assert outbox.count("outbox.unrouted") == 1

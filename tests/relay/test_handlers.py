@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from contextlib import suppress
 
 import psycopg
@@ -86,6 +87,10 @@ async def swallow_time_out(*_):
         await asyncio.sleep(60)
 
 
+async def exit_the_program(*_):
+    sys.exit(2)
+
+
 async def cancel_itself(*_):
     raise asyncio.CancelledError
 
@@ -105,6 +110,7 @@ async def cancel_itself(*_):
         (lambda conn, _: conn.execute("set transaction read only"), None),
         (swallow_failure, "HANDLER_ERROR"),
         (cancel_itself, "HANDLER_ERROR"),
+        (exit_the_program, "HANDLER_ERROR"),
         (lambda *_: asyncio.sleep(60), "HANDLER_TIMEOUT"),
         (lambda conn, _: conn.execute("select pg_sleep(60)"), "HANDLER_TIMEOUT"),
         (swallow_time_out, "HANDLER_TIMEOUT"),

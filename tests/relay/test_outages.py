@@ -11,7 +11,7 @@ from outbox_relay.admin.trial import load_rows
 from outbox_relay.records import Answer, Delivery
 from outbox_relay.relay.policy import judge
 from outbox_relay.sealing import read_subscription
-from tests.support.outbox import data_of, wait_until
+from tests.support.outbox import Gate, data_of, wait_until
 
 
 def test_retries_end_in_a_dead_letter_with_their_history(outbox, receiver):
@@ -65,7 +65,7 @@ def test_a_retry_waits_a_random_part_of_its_step_and_the_last_step_repeats(outbo
     with outbox.admin._access.session() as session:
         (row,) = load_rows(outbox.admin._access, session, [1])
     subscription = read_subscription(row, outbox.admin._access.keyring)
-    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, 0, 0, 0, False, False, False)
+    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, 0, 0, 0, False, False, False, 0)
     for spent, step in ((0, 10), (1, 100), (4999, 100)):
         delivery, failure = msgspec.structs.replace(blank, attempts=spent), Answer(error_code="X")
         delays = [judge(failure, delivery, subscription, False, 0, None).delay for _ in range(500)]
@@ -101,18 +101,74 @@ def test_dead_letter_notices_go_only_to_those_who_name_them_and_cannot_loop(outb
     assert outbox.count("outbox.events") == 2
 
 
-@pytest.mark.parametrize(("disable_after", "failures"), [("0", 4), ("2s", 6)])
+@pytest.mark.parametrize(
+    ("disable_after", "events", "failures"), [("0", 1, [4]), ("2s", 2, [6, 7])]
+)
 def test_a_subscription_that_only_fails_is_disabled_and_keeps_queueing(
-    outbox, receiver, disable_after, failures
+    outbox, receiver, disable_after, events, failures
 ):
     receiver.respond = 500
     subscription = outbox.subscribe()
-    outbox.emit()
+    outbox.emit_many(range(events))
     outbox.start(failure_threshold=4, disable_after=disable_after)
     wait_until(lambda: outbox.health(subscription) == "disabled")
-    assert failures - (disable_after != "0") <= len(receiver.requests) <= failures
+    assert len(receiver.requests) in failures
     outbox.emit()
-    wait_until(lambda: outbox.admin.subscriptions.show(subscription["id"])["pending"] == 2)
+    wait_until(lambda: outbox.admin.subscriptions.show(subscription["id"])["pending"] == events + 1)
+
+
+def fail_for_good(outbox, events, **settings):
+    """Until they are dead letters, with no wait for a probe."""
+    outbox.emit_many(["bad"] * events)
+
+    def are_dead():
+        outbox.db.execute("update outbox.subscriptions set probe_at = now() where probe_at > now()")
+        return outbox.is_idle()
+
+    with outbox.running(tick="20ms", failure_threshold=3, **settings):
+        wait_until(are_dead)
+
+
+def test_one_bad_event_is_no_outage(outbox, receiver):
+    receiver.respond = 500
+    subscription = outbox.subscribe(max_attempts=6)
+    fail_for_good(outbox, 1, disable_after="1ms")
+    assert (outbox.health(subscription), len(receiver.requests)) == ("circuit open", 6)
+
+
+@pytest.mark.parametrize("bad_events", [1, 2])
+def test_idle_time_is_not_failing_time(outbox, receiver, bad_events):
+    receiver.respond = 500
+    subscription = outbox.subscribe(max_attempts=4)
+    fail_for_good(outbox, bad_events)
+    times = ("failing_since", "outage_since", "outage_until", "probe_at")
+    four_days_pass = ", ".join(f"{time} = {time} - interval '4 days'" for time in times)
+    outbox.db.execute(f"update outbox.subscriptions set {four_days_pass}")
+    receiver.respond = lambda request: 503 if request.headers["webhook-attempt"] == "1" else 200
+    outbox.emit("good")
+    outbox.deliver(failure_threshold=3)
+    assert outbox.health(subscription) == "healthy"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "update outbox.subscriptions set url = replace(url, 'old', 'new')",
+        "update outbox.pending set lease = 1, lease_until = now()",
+    ],
+)
+def test_an_answer_counts_only_for_the_version_and_lease_that_earned_it(outbox, receiver, change):
+    receiver.respond = gate = Gate()
+    subscription = outbox.subscribe("/old")
+    outbox.emit()
+    outbox.start(tick="1h")
+    receiver.wait_for(1)
+    outbox.db.execute(change)
+    receiver.respond = 200
+    gate.open(410)
+    outbox.wait_until_idle()
+    assert outbox.health(subscription) == "healthy"
+    assert outbox.count("outbox.events") == 1
 
 
 def test_a_long_outage_gets_only_probes_and_then_everything_in_order(outbox, receiver):

@@ -35,12 +35,14 @@ class Turn:
     def take(self, count=CLAIM):
         want = {"subscription": 1, "count": count, "bytes": 10**7, "floor": self.floor}
         fields = {"relay": str(uuid.uuid4()), "token": 1, "lease": "1h", "size_cap": 10**5}
-        request = Json(fields | {"handlers": ["h"], "wants": [want], "large_bytes": 0})
+        request = Json(
+            fields | {"abilities": ["webhook", "handler:h"], "wants": [want], "large_bytes": 0}
+        )
         given = "from json_populate_record(null::outbox.poll_request, %s) r"
         self.measure("route", "select outbox.route(%s)", self.routing_floor)
         claim = f"select (outbox.lease(outbox.pick(r.wants, r), r)).deliveries {given}"
         claimed = json.loads(self.measure("claim", claim, request) or "[]")
-        look = f"select (outbox.prospects(r.wants, r.relay, r.handlers))[1].floor {given}"
+        look = f"select (outbox.prospects(r.wants, r))[1].floor::float8 {given}"
         self.floor = self.measure("look", look, request)
         done = {"subscription": 1, "lease": 1, "verdict": "delivered", "attempt": 1, "seconds": 0}
         outcomes = [done | {"event_seq": row[0]} for row in claimed]
@@ -121,7 +123,7 @@ def test_a_running_relay_keeps_its_floors_above_what_is_finished(outbox, receive
 
     def floors_have_risen():
         outbox.emit_many(range(50))  # a lone event is claimed as it is routed, with no floor
-        engine = relay._engine
+        engine = relay._supervisor._engine
         claim_floor = engine._shared.lines.get(1).floor
         return engine._sweeper.routing_floor > 100 and claim_floor > finished_at
 

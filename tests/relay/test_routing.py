@@ -239,7 +239,9 @@ def test_work_that_is_routed_just_as_a_drain_checks_is_not_missed(outbox):
     checking = psycopg.RawCursor(outbox.connect())
     checking.execute("select now()")  # a statement's time is fixed before its snapshot is taken
     outbox.db.execute("select outbox.route(0)")
-    assert checking.execute(load_queries("relay")["is_drained"], [[], []]).fetchone() == (False,)
+    assert checking.execute(load_queries("relay")["is_drained"], [["webhook"], []]).fetchone() == (
+        False,
+    )
 
 
 def test_a_sleeping_relay_is_told_of_a_changed_subscription(outbox, receiver):

@@ -1,17 +1,21 @@
 """A migrated database, with short ways to emit, subscribe and run relays."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
+import uuid
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psycopg
+from psycopg.types.json import Json
+from yarl import URL
 
 from outbox_relay import Admin, NewEvent, Relay, emit_in_tx, emit_many_in_tx
 
@@ -111,6 +115,32 @@ class Outbox(ExitStack):
             "(select from outbox.unrouted union all select from outbox.backfills "
             "union all select from outbox.pending where due is not null) work"
         )
+
+    def violations(self):
+        """The queue's broken invariants. Every test that has an outbox ends with none."""
+        with psycopg.connect(self.url) as conn:
+            return conn.execute("select rule, event_seq from outbox.violations()").fetchall()
+
+    def route(self):
+        self.db.execute("select outbox.route(0)")
+
+    def claim(self, count=100, conn=None, ability="webhook"):
+        """As a relay would, from the first subscription, with the token 1. Returns the numbers."""
+        want = {"subscription": 1, "count": count, "bytes": 10**6, "floor": 0}
+        request = {"token": 1, "lease": "1h", "size_cap": 10**6, "abilities": [ability]}
+        request |= {"wants": [want], "large_bytes": 0}
+        rows = (conn or self.db).execute("call outbox.poll(%s)", [Json(request)]).fetchone()[1]
+        return [row[0] for row in json.loads(rows or "[]")]
+
+    def tenant(self, name):
+        return Admin(tenant=name, **self.settings)
+
+    def role(self, name, grants=""):
+        """The URL of a new login role, with a script's grants to `name`."""
+        role = f"{name}_{uuid.uuid4().hex}"
+        self.db.execute(f"create role {role} login password 'p'")
+        self.db.execute(grants.replace(f"to {name};", f"to {role};"))
+        return str(URL(self.url).with_user(role).with_password("p"))
 
     def wait_until_idle(self, seconds=30):
         wait_until(self.is_idle, seconds)

@@ -20,6 +20,8 @@ _FRESH_SECONDS = 1  # the grain of webhook-timestamp
 
 
 class WebhookDestination:
+    runs_user_code = False
+
     def __init__(
         self, subscription: Subscription, transport: Transport, identities: list[TlsIdentity]
     ) -> None:

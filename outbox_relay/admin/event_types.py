@@ -1,0 +1,88 @@
+"""The catalogue: the event types that tenants may see and subscribe to."""
+
+import builtins
+from typing import Any
+
+from psycopg.types.json import Json
+
+from outbox_relay.admin.access import Access, Row, Session
+from outbox_relay.admin.fields import read_json
+from outbox_relay.errors import InvalidInput, NotFound
+from outbox_relay.queries import load_queries
+
+_SQL = load_queries("event_types")
+_MOST_NAMED = 20
+
+
+class EventTypes:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def list(self) -> builtins.list[Row]:
+        """By name."""
+        with self._access.session() as session:
+            return session.rows(_SQL["list"])
+
+    def publish(
+        self, name: str, *, description: str | None = None, schema: Any = None, example: Any = None
+    ) -> Row:
+        """`name` may be a pattern such as `order.*`. Publishing it again changes what is given.
+
+        `schema` and `example` are JSON values, or JSON text.
+        """
+        self._access.require_all_tenants("publish")
+        documents = {
+            "schema": _document("schema", schema),
+            "example": _document("example", example),
+        }
+        with self._access.session() as session:
+            if not session.row(_SQL["is_pattern"], name=name.strip())["valid"]:
+                raise InvalidInput(
+                    "name must be an event type or a pattern like order.*, and not under outbox."
+                )
+            return session.row(
+                _SQL["publish"], name=name.strip(), description=description, **documents
+            )
+
+    def unpublish(self, name: str, *, force: bool = False) -> builtins.list[Row]:
+        """Returns the subscriptions that this cuts off, and wants `force` when there are any.
+
+        What they have queued of that type is discarded, and so are its dead letters.
+        """
+        self._access.require_all_tenants("unpublish")
+        with self._access.session() as session:
+            with session.conn.transaction():
+                if not session.rows(_SQL["unpublish"], name=name.strip()):
+                    raise NotFound(f"no event type is published under the name {name!r}")
+                numbers = {row["subscription"] for row in session.rows(_SQL["unpublished_letters"])}
+                cut_off = session.rows(_SQL["cut_off"], name=name.strip(), with_letters=[*numbers])
+                if cut_off and not force:
+                    raise InvalidInput(
+                        f"this would cut off {_named(cut_off)}; use --force to go ahead"
+                    )
+            if cut_off:
+                _discard_unpublished(session)
+            return cut_off
+
+
+def _document(name: str, value: Any) -> Json | None:
+    try:
+        return None if value is None else Json(read_json(value))
+    except InvalidInput as error:
+        raise InvalidInput(f"{name}: {error}") from None
+
+
+def _named(subscriptions: list[Row]) -> str:
+    names = [f"{row['name'] or row['id']} of {row['tenant']}" for row in subscriptions]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _discard_unpublished(session: Session) -> None:
+    session.rows(_SQL["wait_for_routing"])  # a pass that began earlier may still add deliveries
+    next_seq = None
+    while (next_seq := session.call("repair", next_seq)[0][0]) is not None:
+        pass
+    letters = [row["id"] for row in session.rows(_SQL["unpublished_letters"])]
+    for start in range(0, len(letters), 1000):
+        session.rows(load_queries("dead_letters")["discard"], slice=letters[start : start + 1000])

@@ -1,0 +1,128 @@
+-- An endpoint's health: its failures, its circuit, and disabling it.
+
+-- What some answers say about one version of a subscription.
+create type outbox.health as (
+    subscription integer,
+    version integer,
+    succeeded boolean,
+    failures integer, -- since the last success
+    several_failed boolean, -- those were of more than one event
+    gone boolean,
+    -- Of the last answer. Without a lease, it has been found to stand already.
+    event_seq bigint,
+    lease bigint,
+    seconds real
+);
+
+-- The reports that would change something, and that come from the present version and lease.
+create function outbox.health_that_counts(reports json) returns outbox.health[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select h from json_populate_recordset(null::outbox.health, reports) h
+        where (select version = h.version and (h.failures > 0 or h.gone or consecutive_failures > 0 or probe_at is not null)
+               from outbox.subscriptions where number = h.subscription)
+          and (h.lease is null or (select lease = h.lease from outbox.pending
+                                   where event_seq = h.event_seq and subscription = h.subscription))
+    );
+end $$;
+
+-- Unless an operator asks, each retry is hastened only once. Otherwise events that always fail
+-- would open the circuit together, again and again, and spend days of attempts in a minute.
+create function outbox.hasten_retries(target integer, asked boolean = true) returns void
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows constant tid[] := array(
+        select ctid from outbox.pending
+        where subscription = target and due > now() and (attempts > 0 or alone) and lease is null
+          and (asked or not hastened)
+        for update skip locked
+    );
+begin
+    update outbox.pending set due = clock_timestamp(), hastened = not asked where ctid = any(rows);
+end $$;
+
+create function outbox.without_failures(s outbox.subscriptions) returns outbox.subscriptions
+language plpgsql as $$
+begin
+    s.consecutive_failures := 0;
+    s.probes := 0;
+    s.probe_at := null;
+    s.failing_since := null;
+    s.failing_event := null;
+    s.outage_since := null;
+    s.outage_until := null;
+    return s;
+end $$;
+
+-- An outage begins when a second event fails, since one alone may be a bad event. It lasts until
+-- the next attempt that is planned. Any time after that is idle, and moves its start forward.
+create function outbox.with_failures(s outbox.subscriptions, h outbox.health, threshold integer)
+returns outbox.subscriptions language plpgsql as $$
+begin
+    s.failing_event := case
+        when not h.several_failed and (s.failing_since is null or s.failing_event = h.event_seq) then h.event_seq
+    end;
+    s.failing_since := coalesce(s.failing_since, now());
+    s.consecutive_failures := least(greatest(s.consecutive_failures, 0), 2000000000) + h.failures;
+    if s.consecutive_failures >= threshold then
+        s.probe_at := now() + make_interval(secs => least(60, 2 ^ least(s.probes, 6)));
+    end if;
+    if s.failing_event is null then
+        s.outage_since := coalesce(
+            s.outage_since + greatest('0', now() - make_interval(secs => h.seconds) - s.outage_until), now()
+        );
+        s.outage_until := greatest(now(), (
+            select greatest(due, s.probe_at) from outbox.pending
+            where subscription = s.number and due is not null and (attempts > 0 or alone or due <= now())
+            order by due limit 1
+        ));
+    end if;
+    return s;
+end $$;
+
+-- Counts failures, opens and closes the circuit, and disables. False if the row is locked.
+create function outbox.record_health(h outbox.health, threshold integer, disable_after interval)
+returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    s outbox.subscriptions;
+    reason text;
+begin
+    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
+    for no key update skip locked;
+    if not found then
+        return false;
+    end if;
+    if h.succeeded then
+        if s.probe_at is not null then
+            perform outbox.hasten_retries(s.number, asked => false), outbox.ask_for_sweep();
+        end if;
+        s := outbox.without_failures(s);
+    end if;
+    if h.failures > 0 then
+        s := outbox.with_failures(s, h, threshold);
+        if s.consecutive_failures >= threshold and (disable_after = '0' or s.outage_since <= now() - disable_after) then
+            reason := s.consecutive_failures || ' failures in a row';
+        end if;
+    end if;
+    update outbox.subscriptions t
+    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+        failing_since = s.failing_since, failing_event = s.failing_event,
+        outage_since = s.outage_since, outage_until = s.outage_until
+    where number = s.number and t is distinct from s;
+
+    if h.gone then
+        reason := 'the endpoint answered 410 Gone';
+    end if;
+    if reason is not null and s.active then
+        update outbox.subscriptions set active = false, auto_disabled_at = now(), auto_disabled_reason = reason
+        where number = s.number;
+        perform outbox.announce('outbox.subscription.disabled', s, s.id::text, jsonb_build_object('reason', reason));
+    end if;
+    return true;
+end $$;

@@ -1,0 +1,93 @@
+-- Sending events and dead letters again, one slice a call.
+
+-- Sends finished deliveries again. A held dead letter keeps its place; others join the back.
+create function outbox.requeue(matches outbox.match[]) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    held_rows tid[];
+    message_ids uuid[];
+    fresh outbox.match[];
+begin
+    update outbox.dead set replayed_at = now() where id = any(array(
+        select d.id from unnest(matches) m,
+        lateral (select id, open from outbox.dead
+                 where event_seq = m.event_seq and subscription = m.subscription offset 0) d
+        where d.open
+    ));
+    fresh := array(
+        select m from unnest(matches) m
+        where (select true from outbox.pending where event_seq = m.event_seq and subscription = m.subscription) is null
+    );
+    select array_agg(p.ctid), array_agg(m.message_id) into held_rows, message_ids from unnest(matches) m,
+    lateral (select ctid from outbox.pending
+             where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
+    update outbox.pending p
+    set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
+        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
+    from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
+    perform outbox.enqueue(fresh), outbox.ask_for_sweep();
+    return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
+end $$;
+
+create function outbox.dead_matches(letters bigint[]) returns outbox.match[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (d.event_seq, e.id, d.subscription, octet_length(e.payload::text),
+                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end,
+                null, false, d.message_id, d.size_cap)::outbox.match
+        from (select * from outbox.dead where id = any(letters) offset 0) d,
+        lateral (select * from outbox.events where seq = d.event_seq offset 0) e,
+        lateral (select * from outbox.subscriptions where number = d.subscription offset 0) s
+        where d.open and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+    );
+end $$;
+
+create procedure outbox.replay_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.lock_lanes(exclusive => true);
+    done := outbox.requeue(outbox.dead_matches(letters));
+    commit;
+end $$;
+
+-- With its old id, a replay must be one that an inbox would know: it has the same chunks, and
+-- a handler that has taken the event does not run again.
+create function outbox.as_replays(matches outbox.match[], new_ids boolean) returns outbox.match[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (m.event_seq, m.event_id, m.subscription, m.size, m.lane, m.deliver_at, m.unreadable,
+                case when new_ids then outbox.new_id() end, earlier.size_cap)::outbox.match
+        from unnest(matches) m,
+        lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
+                 from outbox.attempt_log
+                 where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
+        where earlier.handled is not true
+    );
+end $$;
+
+-- Kept events go to the subscriptions that match them now, or to `target` alone.
+create procedure outbox.replay_events(
+    seqs bigint[], target integer, new_ids boolean, inout done integer = null
+) language plpgsql as $$
+declare
+    slice record;
+begin
+    done := 0;
+    while cardinality(seqs) > 0 loop
+        call outbox.begin_read_committed();
+        perform outbox.lock_lanes(exclusive => true);
+        slice := outbox.match_events(array(
+            select seq from unnest(seqs) seq
+            where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+        ), null, 'replay', target);
+        done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+        commit;
+        seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
+    end loop;
+end $$;

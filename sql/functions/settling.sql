@@ -1,0 +1,177 @@
+-- From a relay's hands to history, a retry or a dead letter.
+
+create type outbox.outcome as (
+    event_seq bigint,
+    subscription integer,
+    lease bigint,
+    verdict text, -- delivered, retry, split (out of a failed batch), dead or released
+    attempt integer,
+    seconds real, -- null if no request was made
+    status smallint,
+    error_code text,
+    error text,
+    response text,
+    trace_id text,
+    delay double precision,
+    chunks_sent integer
+);
+
+-- The relay's own events. Their key lets erasure find them.
+create function outbox.announce(event_type text, s outbox.subscriptions, event_key text, details jsonb)
+returns void language plpgsql as $$
+begin
+    set local outbox.announcing = 'on';
+    with notice as (
+        insert into outbox.events (type, tenant, key, payload)
+        values (event_type, nullif(s.tenant, '*'), event_key,
+                (jsonb_build_object('subscription_id', s.id, 'subscription_name', s.name) || details)::json)
+        returning id, seq, tenant
+    )
+    insert into outbox.hidden (event_id, event_seq)
+    select id, seq from notice where tenant is not null and not s.self_service;
+    set local outbox.announcing = 'off';
+end $$;
+
+-- Deletes pending rows that the caller has locked, and gives each lane that lost its head a new
+-- one. Returns the subscriptions that have new heads.
+create function outbox.finish(rows tid[]) returns integer[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    heads outbox.pending[];
+    successors tid[];
+    promoted integer[];
+begin
+    with gone as (delete from outbox.pending p where ctid = any(rows) returning p)
+    select array_agg(p) into heads from gone where (p).lane is not null and ((p).due is not null or (p).held);
+    if heads is null then
+        return '{}';
+    end if;
+    successors := array(
+        select next.ctid from unnest(heads) h,
+        lateral (select ctid from outbox.pending p
+                 where p.subscription = h.subscription and p.lane = h.lane and p.position > h.position
+                 order by p.position limit 1 for update) next
+    );
+    with next as (
+        update outbox.pending set due = clock_timestamp() where ctid = any(successors) and due is null and not held
+        returning subscription
+    )
+    select coalesce(array_agg(distinct subscription), '{}') into promoted from next;
+    return promoted;
+end $$;
+
+-- Makes a dead letter. Returns whether its pending row stays, to hold the lane.
+create function outbox.bury(row_id tid, o outbox.outcome) returns boolean language plpgsql as $$
+declare
+    p outbox.pending;
+    s outbox.subscriptions;
+    event record;
+begin
+    select * into p from outbox.pending where ctid = row_id;
+    select * into s from outbox.subscriptions where number = o.subscription;
+    if not found then
+        return false;
+    end if;
+    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id)
+    values (o.event_seq, o.subscription, o.attempt, o.error_code, o.error, p.size_cap, p.message_id);
+    select id, type into event from outbox.events where seq = o.event_seq;
+    if not starts_with(event.type, 'outbox.') then
+        perform outbox.announce('outbox.delivery.dead', s, event.id::text, jsonb_build_object(
+            'event_id', event.id, 'event_type', event.type, 'attempts', o.attempt, 'error_code', o.error_code
+        ));
+    end if;
+    if s.hold_on_dead_letter and p.lane is not null and p.due is not null then
+        update outbox.pending set held = true, due = null, lease = null, lease_until = null where ctid = row_id;
+        return true;
+    end if;
+    return false;
+end $$;
+
+-- Applies the outcomes whose lease still stands; a stale one changes nothing.
+create function outbox.apply_outcomes(outcomes json, out applied integer, out promoted integer[])
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    finished tid[];
+    other_rows tid[];
+    others outbox.outcome[];
+    o outbox.outcome;
+begin
+    perform outbox.lock_lanes(exclusive => false);
+    with owned as materialized (
+        select given, p.* from json_populate_recordset(null::outbox.outcome, outcomes) given,
+        lateral (
+            select ctid as row, size_cap from outbox.pending
+            where event_seq = given.event_seq and subscription = given.subscription and lease = given.lease
+            for update
+        ) p
+    ), logged as (
+        insert into outbox.attempt_log
+        select event_seq, clock_timestamp(), subscription, attempt, seconds, size_cap, status, error_code,
+               error, response, trace_id
+        from (select (given).*, size_cap from owned) attempts where seconds is not null
+    )
+    select count(*),
+           array_agg(row) filter (where (given).verdict = 'delivered'),
+           array_agg(row) filter (where (given).verdict <> 'delivered'),
+           array_agg(given) filter (where (given).verdict <> 'delivered')
+    into applied, finished, other_rows, others from owned;
+
+    for place in 1 .. coalesce(cardinality(others), 0) loop
+        o := others[place];
+        if o.verdict <> 'dead' then
+            update outbox.pending set
+                lease = null, lease_until = null, watched = false,
+                lost_leases = case when o.verdict = 'released' then lost_leases else 0 end,
+                attempts = case when o.verdict = 'retry' then o.attempt else attempts end,
+                alone = alone or o.verdict = 'split',
+                chunks_sent = coalesce(o.chunks_sent, 0),
+                due = case when due is null or o.verdict = 'released' then due
+                           else clock_timestamp() + make_interval(secs => coalesce(o.delay, 0)) end
+            where ctid = other_rows[place];
+        elsif not outbox.bury(other_rows[place], o) then
+            finished := array_append(finished, other_rows[place]);
+        end if;
+    end loop;
+    promoted := outbox.finish(finished);
+end $$;
+
+-- `changed`: subscriptions worth a claim now. `deferred`: those whose health must be sent again.
+create procedure outbox.settle(
+    outcomes json, health json, threshold integer, disable_after interval,
+    inout changed integer[] = null, inout deferred integer[] = null
+) language plpgsql as $$
+declare
+    reports outbox.health[];
+    h outbox.health;
+begin
+    call outbox.begin_read_committed();
+    reports := outbox.health_that_counts(health);
+    changed := (outbox.apply_outcomes(outcomes)).promoted;
+    deferred := '{}';
+    foreach h in array reports loop
+        if outbox.record_health(h, threshold, disable_after) then
+            changed := changed || h.subscription;
+        else
+            deferred := deferred || h.subscription;
+        end if;
+    end loop;
+    commit;
+end $$;
+
+-- Settles inside a handler's transaction, or fails it.
+create function outbox.acknowledge(outcome json) returns void language plpgsql as $$
+begin
+    if (outbox.apply_outcomes(json_build_array(outcome))).applied = 0 then
+        raise lock_not_available using message = 'the lease on this delivery was lost';
+    end if;
+end $$;
+
+-- Read by a holdable cursor, which Postgres runs at COMMIT unless it has been closed.
+create function outbox.refuse_commit() returns void language plpgsql as $$
+begin
+    raise invalid_transaction_termination
+    using message = 'a handler cannot commit: its changes commit with the acknowledgement';
+end $$;

@@ -1,0 +1,119 @@
+-- The triggers on outbox.subscriptions.
+
+create function outbox.is_sealed(value text) returns boolean language sql immutable
+return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
+
+-- What a relay must be able to do to serve a subscription. Relays claim only what they can serve,
+-- so an older one leaves alone a subscription that uses a newer feature.
+create function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
+return array[case when starts_with(s.url, 'handler') then s.url else 'webhook' end];
+
+-- Random, not counted: after a failover, a counted one could come again with other settings.
+create function outbox.new_version() returns integer language sql volatile
+return uuid_hash(gen_random_uuid());
+
+create function outbox.next_event_seq() returns bigint language sql volatile
+return (select last_value + is_called::integer from outbox.events_seq_seq);
+
+create function outbox.with_secrets_in_order(before outbox.subscriptions, s outbox.subscriptions)
+returns outbox.subscriptions language plpgsql as $$
+begin
+    s.secret := coalesce(s.secret,
+        'whsec_' || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
+    if s.secret is distinct from before.secret then
+        if not outbox.is_sealed(s.secret) then -- replaced by hand, not sealed again or rotated
+            s.old_secrets := '[]';
+        end if;
+        s.secret_is_text := not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
+        if s.secret_is_text then
+            s.secret := 'whsec_' || translate(encode(convert_to(s.secret, 'UTF8'), 'base64'), E'\n', '');
+        end if;
+    end if;
+    s.needs_sealing := not outbox.is_sealed(s.secret)
+        or not coalesce(outbox.is_sealed(substring(s.url from '^https?://([^/?#@]+)@')), true)
+        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
+
+    if s.client_cert_pem is null then
+        s.old_client := null;
+    elsif s.client_cert_pem <> before.client_cert_pem and s.old_client is not distinct from before.old_client then
+        s.old_client := jsonb_build_object(
+            'cert_pem', before.client_cert_pem, 'key_ref', before.client_key_ref,
+            'key_ciphertext', before.client_key_ciphertext, 'until', now() + '24 hours'
+        );
+    end if;
+    return s;
+end $$;
+
+create function outbox.check_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
+        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
+    problem text;
+begin
+    if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
+        return new;
+    end if;
+    new := outbox.tidy_subscription(new);
+    problem := coalesce(
+        outbox.subscription_problem(new), outbox.change_problem(old, new), outbox.catalogue_problem(old, new)
+    );
+    if problem is not null then
+        raise check_violation using message = problem;
+    end if;
+
+    while new.number is null loop
+        new.number := (select n from nextval('outbox.subscription_numbers') n
+                       where not exists (select from outbox.removals where subscription = n));
+    end loop;
+    new := outbox.with_secrets_in_order(old, new);
+    new.starting_seq := coalesce(new.starting_seq, old.starting_seq, outbox.next_event_seq());
+    if new.starting_seq is distinct from old.starting_seq then
+        new.started_at := case when new.starting_seq <= outbox.next_event_seq() then clock_timestamp() end;
+    end if;
+    new.needs := outbox.needs(new);
+    new.version := outbox.new_version();
+    new.fault := null;
+    return new;
+end $$;
+
+create function outbox.resume_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    new := outbox.without_failures(new);
+    new.auto_disabled_at := null;
+    new.auto_disabled_reason := null;
+    new.version := outbox.new_version();
+    perform outbox.hasten_retries(new.number);
+    return new;
+end $$;
+
+-- Locks no row that a relay writes, so an operator's open transaction holds up no delivery.
+create function outbox.publish_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if tg_op = 'DELETE' then
+        insert into outbox.removals values (old.number) on conflict do nothing;
+    elsif new.version = old.version then
+        return null;
+    elsif tg_op = 'INSERT' or (new.tenant, new.event_types) is distinct from (old.tenant, old.event_types) then
+        delete from outbox.routes where subscription = new.number;
+        insert into outbox.routes
+        select distinct coalesce(new.tenant, ''), pattern, new.number
+        from unnest(coalesce(new.event_types, '{*}')) pattern;
+    end if;
+    -- A new subscription too: events may be routed before its transaction commits.
+    if tg_op = 'INSERT' or new.starting_seq < old.starting_seq then
+        insert into outbox.backfills (subscription, next_seq) values (new.number, new.starting_seq);
+    end if;
+    perform outbox.ask_for_sweep();
+    return null;
+end $$;
+
+create function outbox.remove_all_subscriptions() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    insert into outbox.removals select number from outbox.subscriptions on conflict do nothing;
+    perform outbox.ask_for_sweep();
+    return null;
+end $$;

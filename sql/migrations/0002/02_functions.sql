@@ -1,0 +1,1905 @@
+-- Generated from sql/functions/ by `python -m sql.freeze`. Do not edit.
+
+select set_config('outbox.privileges', jsonb_agg(jsonb_build_object(
+    'id', oid::bigint, 'name', proname, 'owner', proowner::bigint, 'acl', coalesce(proacl, acldefault('f', proowner))
+))::text, true) is null
+from pg_proc where pronamespace = 'outbox'::regnamespace;
+
+do $$
+begin
+    execute coalesce('drop routine ' || (
+        select string_agg(oid::regprocedure::text, ', ') from pg_proc
+        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, record_health, match_events, requeue, dead_matches, as_replays, enqueue, backfill, take_throttle, pick_probe, with_followers, pick, lease, prospects, widen_wants, survey}')
+    ), '');
+end $$;
+
+drop type if exists outbox.health, outbox.match, outbox.prospect, outbox.poll_request;
+
+create type outbox.health as (
+    subscription integer,
+    version integer,
+    succeeded boolean,
+    failures integer, -- since the last success
+    several_failed boolean, -- those were of more than one event
+    gone boolean,
+    event_seq bigint,
+    lease bigint,
+    seconds real
+);
+
+create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows constant tid[] := array(
+        select ctid from outbox.pending
+        where subscription = target and due > now() and (attempts > 0 or alone) and lease is null
+          and (asked or not hastened)
+        for update skip locked
+    );
+begin
+    update outbox.pending set due = clock_timestamp(), hastened = not asked where ctid = any(rows);
+end $$;
+
+create or replace function outbox.without_failures(s outbox.subscriptions) returns outbox.subscriptions
+language plpgsql as $$
+begin
+    s.consecutive_failures := 0;
+    s.probes := 0;
+    s.probe_at := null;
+    s.failing_since := null;
+    s.failing_event := null;
+    s.outage_since := null;
+    s.outage_until := null;
+    return s;
+end $$;
+
+create or replace function outbox.is_free(lease_until timestamptz) returns boolean language sql stable
+return lease_until is null or lease_until < now();
+
+create or replace function outbox.read_trace(traceparent text, tracestate text) returns json language sql stable
+return case when octet_length(traceparent) = 55 and translate(traceparent, '123456789abcdef', repeat('0', 15))
+                     = '00-00000000000000000000000000000000-0000000000000000-00'
+                 and starts_with(traceparent, '00') and substr(traceparent, 4, 32) <> repeat('0', 32)
+                 and substr(traceparent, 37, 16) <> repeat('0', 16)
+    then json_build_array(
+        traceparent, case when length(tracestate) between 1 and 512 and tracestate !~ '[^ -~]' then tracestate end,
+        substr(traceparent, 4, 32), strpos('13579bdf', right(traceparent, 1)) > 0
+    ) end;
+
+create type outbox.delivery_key as (event_seq bigint, subscription integer);
+
+create type outbox.violation as (rule text, event_seq bigint, subscription integer);
+
+create or replace procedure outbox.renew(relay_id uuid, duration interval, leases json, inout renewed integer[] = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    renewed := outbox.extend_leases(relay_id, duration, leases);
+    commit;
+end $$;
+
+create or replace function outbox.extend_leases(relay_id uuid, duration interval, leases json) returns integer[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows tid[];
+    places integer[];
+    subscriptions integer[];
+begin
+    select array_agg(p.ctid), array_agg(l.place - 1), array_agg(distinct p.subscription)
+    into rows, places, subscriptions
+    from json_array_elements(leases) with ordinality l (lease, place),
+    lateral (
+        select ctid, subscription from outbox.pending
+        where event_seq = (l.lease ->> 0)::bigint and subscription = (l.lease ->> 1)::integer
+          and lease = (l.lease ->> 2)::bigint
+        for update skip locked
+    ) p;
+    update outbox.pending set lease_until = clock_timestamp() + duration where ctid = any(rows);
+    update outbox.throttles set until = clock_timestamp() + duration
+    where subscription = any(subscriptions) and relay = relay_id;
+    return coalesce(places, '{}');
+end $$;
+
+create or replace function outbox.new_id() returns uuid language sql volatile
+return encode(set_bit(set_bit(overlay(
+    uuid_send(gen_random_uuid())
+    placing substring(int8send((date_part('epoch', clock_timestamp()) * 1000)::bigint) from 3)
+    from 1 for 6
+), 52, 1), 53, 1), 'hex')::uuid;
+
+create or replace function outbox.refuse_reserved_type() returns trigger language plpgsql as $$
+begin
+    if current_setting('outbox.announcing', true) is distinct from 'on' then
+        raise check_violation using message = 'event types under "outbox." are reserved';
+    end if;
+    return null;
+end $$;
+
+create or replace function outbox.note_new_event() returns trigger language plpgsql security definer as $$
+begin
+    insert into outbox.unrouted values (new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text))
+    on conflict (event_seq) do update set size = excluded.size;
+    if not pg_catalog.pg_try_advisory_xact_lock_shared(1869968482, 1) then
+        if pg_catalog.array_position('{off,false,no,0}'::pg_catalog.text[],
+                pg_catalog.lower(pg_catalog.current_setting('outbox.notify', true))) is null
+            and not exists (select from outbox.quiet_roles where role operator(pg_catalog.=) session_user)
+        then
+            notify outbox;
+        end if;
+    end if;
+    return null;
+end $$;
+
+create or replace function outbox.try_to_sleep() returns boolean language sql
+return pg_try_advisory_lock(1869968482, 1) or not pg_try_advisory_xact_lock_shared(1869968482, 1);
+
+create or replace function outbox.emit(
+    type text, payload anycompatible, key text = null, tenant text = null,
+    idempotency_key text = null, deliver_at timestamptz = null,
+    traceparent text = null, tracestate text = null
+) returns uuid language plpgsql as $$
+#variable_conflict use_column
+declare
+    event_id uuid := outbox.new_id();
+begin
+    if current_setting('session_replication_role') = 'replica' then
+        raise object_not_in_prerequisite_state
+        using message = 'with session_replication_role = replica, no trigger would queue this event';
+    end if;
+    if idempotency_key is null then
+        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        values (event_id, emit.type, emit.payload::json, emit.key, emit.tenant, emit.deliver_at,
+                emit.traceparent, emit.tracestate);
+        return event_id;
+    end if;
+    loop
+        insert into outbox.events
+            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate)
+        values (emit.type, emit.payload::json, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
+                emit.traceparent, emit.tracestate)
+        on conflict (idempotency_key, type, coalesce(tenant, '')) where idempotency_key is not null
+        do nothing returning id into event_id;
+        exit when found;
+        select e.id into event_id from outbox.events e
+        where e.idempotency_key = emit.idempotency_key collate "C" and e.type = emit.type collate "C"
+          and coalesce(e.tenant, '') = coalesce(emit.tenant, '') collate "C";
+        exit when found;
+    end loop;
+    return event_id;
+end $$;
+
+create or replace function outbox.emit(
+    type text, payload anycompatible, key anyelement, tenant text = null,
+    idempotency_key text = null, deliver_at timestamptz = null,
+    traceparent text = null, tracestate text = null
+) returns uuid language plpgsql as $$
+begin
+    return outbox.emit(type, payload, key::text, tenant, idempotency_key, deliver_at, traceparent, tracestate);
+end $$;
+
+create or replace function outbox.refuse_changed_event() returns trigger language plpgsql as $$
+begin
+    raise check_violation using message = 'the ' || case
+        when new.deliver_at is distinct from old.deliver_at then 'deliver_at'
+        when new.tenant is distinct from old.tenant then 'tenant'
+        when new.key is distinct from old.key then 'key'
+        when new.type <> old.type then 'type'
+        when new.id <> old.id then 'id'
+        else 'seq'
+    end || ' of an event cannot change; erase the event and emit another';
+end $$;
+
+create or replace function outbox.forget_all_events() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    delete from outbox.pending where (event_seq, subscription) in (
+        select event_seq, subscription from outbox.pending for update skip locked
+    );
+    delete from outbox.unrouted;
+    delete from outbox.attempt_log;
+    delete from outbox.dead;
+    delete from outbox.unsent;
+    delete from outbox.hidden;
+    return null;
+end $$;
+
+create or replace function outbox.notices_about(seqs bigint[]) returns bigint[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select notice.seq from outbox.events e,
+        lateral (select seq, type from outbox.events where key = e.id::text offset 0) notice
+        where e.seq = any(seqs) and notice.type = 'outbox.delivery.dead' and notice.seq <> all(seqs)
+    );
+end $$;
+
+create or replace procedure outbox.erase(seqs bigint[], inout done integer = null) language plpgsql as $$
+declare
+    notices bigint[];
+begin
+    call outbox.begin_read_committed();
+    perform outbox.lock_lanes(exclusive => true);
+    notices := outbox.notices_about(seqs);
+    perform outbox.withdraw(outbox.deliveries_of(seqs || notices));
+    delete from outbox.unrouted where event_seq = any(seqs || notices);
+    perform outbox.delete_events(notices);
+    done := outbox.delete_events(seqs);
+    commit;
+end $$;
+
+create or replace function outbox.mark_erased(seqs bigint[]) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    own constant integer[] := array(
+        select number from outbox.subscriptions
+        where tenant = any(array(select distinct tenant::text collate "default" from outbox.events where seq = any(seqs)))
+          and self_service
+    );
+    marked integer;
+begin
+    insert into outbox.hidden select id, seq, true from outbox.events where seq = any(seqs)
+    on conflict (event_id) do update set erased = true;
+    get diagnostics marked = row_count;
+    perform outbox.lock_lanes(exclusive => true), outbox.withdraw(array(
+        select d from unnest(outbox.deliveries_of(seqs)) d where d.subscription = any(own)
+    ));
+    delete from outbox.attempt_log where event_seq = any(seqs) and subscription = any(own);
+    delete from outbox.dead where event_seq = any(seqs) and subscription = any(own);
+    return marked;
+end $$;
+
+create or replace procedure outbox.erase_for_tenant(seqs bigint[], inout done integer = null) language plpgsql as $$
+declare
+    notices bigint[];
+begin
+    call outbox.begin_read_committed();
+    perform outbox.lock_lanes(exclusive => true);
+    notices := outbox.notices_about(seqs);
+    done := outbox.mark_erased(seqs);
+    perform outbox.mark_erased(notices);
+    perform outbox.delete_events(outbox.finished(seqs || notices, 'infinity'));
+    commit;
+end $$;
+
+create or replace procedure outbox.prune_erased(inout after_seq bigint, inout pruned integer = null) language plpgsql as $$
+declare
+    seqs bigint[];
+begin
+    call outbox.begin_read_committed();
+    select array_agg(seq) filter (where seq is not null), max(event_seq) into seqs, after_seq
+    from (select event_seq, (select seq from outbox.events where id = event_id) from outbox.hidden
+          where erased and event_seq > after_seq order by event_seq limit 1000) slice;
+    pruned := 0;
+    if seqs is not null then
+        perform outbox.lock_routing();
+        seqs := outbox.finished(seqs, 'infinity');
+        perform outbox.mark_erased(outbox.notices_about(seqs));
+        pruned := outbox.delete_events(outbox.finished(seqs || outbox.notices_about(seqs), 'infinity'));
+    end if;
+    commit;
+end $$;
+
+create or replace function outbox.fits_tenant(subscription_tenant text, event_tenant text) returns boolean
+language sql immutable
+return coalesce(subscription_tenant, '') collate "C" in ('*', coalesce(event_tenant, '') collate "C");
+
+create or replace function outbox.follow_clock(first_seq bigint, last_seq bigint) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    horizon constant timestamptz := clock_timestamp() + (select max(lease) from outbox.relays) + '1 second';
+    rows tid[];
+begin
+    update outbox.recovery set noticed_at = now() where noticed_at > horizon;
+    update outbox.relays set seen_at = now() where seen_at > horizon;
+    update outbox.throttles set until = horizon where until > horizon + '1 second';
+    update outbox.subscriptions set probe_at = now() where number = any(array(
+        select number from outbox.subscriptions
+        where probe_at > horizon + greatest('1 minute', timeout, (select max(timeout) from outbox.relays))
+        for no key update skip locked
+    ));
+    rows := array(
+        select ctid from outbox.pending p
+        where event_seq between first_seq and last_seq and (lease_until > horizon + '1 second' or (due > horizon and case
+            when attempts = 0 and not alone then (select deliver_at > now() from outbox.events where seq = p.event_seq) is not true
+            else (select min(finished_at) > horizon from outbox.attempt_log a
+                  where a.event_seq = p.event_seq and a.subscription = p.subscription and a.attempt = greatest(p.attempts, 1))
+        end))
+        for update skip locked
+    );
+    update outbox.pending
+    set due = case when due > now() then clock_timestamp() else due end,
+        lease_until = case when lease_until > horizon then horizon else lease_until end
+    where ctid = any(rows);
+    return cardinality(rows);
+end $$;
+
+create or replace procedure outbox.repair(inout from_seq bigint, inout repairs json = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    select * into from_seq, repairs from outbox.repair_slice(from_seq);
+    commit;
+end $$;
+
+create or replace function outbox.lock_routing() returns void language sql
+return pg_advisory_xact_lock(1869968482, 3);
+
+create or replace function outbox.lock_lanes(exclusive boolean) returns void language plpgsql as $$
+begin
+    if exclusive then
+        perform outbox.lock_routing(), pg_advisory_xact_lock(1869968482, 2);
+    else
+        perform pg_advisory_xact_lock_shared(1869968482, 2);
+    end if;
+end $$;
+
+create or replace procedure outbox.begin_read_committed() language plpgsql as $$
+begin
+    if current_setting('transaction_isolation') <> 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+end $$;
+
+create or replace function outbox.ask_for_sweep() returns void language sql
+return pg_notify('outbox', 'sweep');
+
+create or replace function outbox.as_jsonb(payload json) returns jsonb language plpgsql immutable as $$
+begin
+    return payload::jsonb;
+exception when data_exception or program_limit_exceeded or statement_too_complex or feature_not_supported then
+    return null;
+end $$;
+
+create or replace function outbox.patterns(event_type text) returns text[] language plpgsql immutable strict as $$
+declare
+    patterns text[] := array[event_type];
+    parts constant text[] := string_to_array(event_type, '.');
+    prefix text := '';
+begin
+    for part in 1 .. cardinality(parts) - 1 loop
+        prefix := prefix || parts[part] || '.';
+        patterns := patterns || (prefix || '*');
+    end loop;
+    if not starts_with(event_type, 'outbox.') then
+        patterns := patterns || '*'::text;
+    end if;
+    return patterns;
+end $$;
+
+create or replace function outbox.lane(tenant text, key text, deliver_at timestamptz) returns text
+language sql immutable
+return case when deliver_at is null then coalesce(length(tenant) || ' ' || tenant, ' ') || key end;
+
+create type outbox.match as (
+    event_seq bigint, event_id uuid, subscription integer, size integer, lane text collate "C",
+    deliver_at timestamptz, unreadable boolean, message_id uuid, size_cap integer
+);
+
+create type outbox.prospect as (
+    subscription integer,
+    version integer, -- null if it was deleted
+    wait numeric, -- seconds until this relay could claim; null if there is nothing for it
+    floor numeric
+);
+
+create or replace function outbox.offer_left_over(relay_id uuid, routed integer[], since double precision)
+returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    perform pg_notify('outbox', json_build_array(relay_id, since::numeric, array_agg(number))::text)
+    from unnest(routed) with ordinality r (number, place)
+    where (select true from outbox.pending
+           where subscription = number and due >= to_timestamp(since) and lease is null
+           order by due limit 1)
+    group by place / 500; -- a notification holds 8,000 bytes
+end $$;
+
+create or replace function outbox.delete_history(seqs bigint[]) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    delete from outbox.attempt_log where event_seq = any(seqs);
+    delete from outbox.dead where event_seq = any(seqs);
+    delete from outbox.unsent where event_seq = any(seqs);
+end $$;
+
+create or replace function outbox.delete_events(seqs bigint[]) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    ids uuid[];
+begin
+    perform outbox.require_full_view(), outbox.delete_history(seqs);
+    with gone as (delete from outbox.events where seq = any(seqs) returning id, tenant)
+    select array_agg(case when tenant is not null then id end) into ids from gone;
+    delete from outbox.hidden where event_id = any(ids);
+    return coalesce(cardinality(ids), 0);
+end $$;
+
+create or replace function outbox.finished(seqs bigint[], cutoff timestamptz) returns bigint[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select seq from unnest(seqs) seq
+        where (seq >= (select min(next_seq) from outbox.backfills)) is not true and coalesce(
+            (select true from outbox.unrouted where event_seq = seq),
+            (select true from outbox.pending where event_seq = seq limit 1),
+            (select true from outbox.attempt_log where event_seq = seq and finished_at >= cutoff limit 1),
+            (select true from outbox.unsent where event_seq = seq and finished_at >= cutoff),
+            (select true from outbox.dead where event_seq = seq and (open or discarded_at >= cutoff) limit 1)
+        ) is null
+    );
+end $$;
+
+create or replace function outbox.prune_slice(retention interval, inout after_seq bigint, out pruned integer)
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    cutoff constant timestamptz := now() - retention;
+    old bigint[];
+begin
+    select array_agg(seq) filter (where created_at < cutoff), max(seq) into old, after_seq
+    from (select seq, created_at from outbox.events where seq > after_seq order by seq limit 1000) slice;
+    pruned := 0;
+    if old is null then
+        after_seq := null;
+        return;
+    end if;
+    perform outbox.lock_routing();
+    pruned := outbox.delete_events(outbox.finished(old, cutoff));
+end $$;
+
+create or replace procedure outbox.prune(retention interval, inout after_seq bigint, inout pruned integer = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    select * into after_seq, pruned from outbox.prune_slice(retention, after_seq);
+    commit;
+end $$;
+
+create or replace procedure outbox.replay_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.lock_lanes(exclusive => true);
+    done := outbox.requeue(outbox.dead_matches(letters));
+    commit;
+end $$;
+
+create or replace procedure outbox.replay_events(
+    seqs bigint[], target integer, new_ids boolean, inout done integer = null
+) language plpgsql as $$
+declare
+    slice record;
+begin
+    done := 0;
+    while cardinality(seqs) > 0 loop
+        call outbox.begin_read_committed();
+        perform outbox.lock_lanes(exclusive => true);
+        slice := outbox.match_events(array(
+            select seq from unnest(seqs) seq
+            where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+        ), null, 'replay', target);
+        done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+        commit;
+        seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
+    end loop;
+end $$;
+
+create or replace function outbox.forget_namesakes(seqs bigint[]) returns void language plpgsql as $$
+declare
+    mark constant bigint := (select last_value from outbox.routed_mark);
+    reused constant bigint[] := array(
+        select seq from unnest(seqs) seq
+        where (select true from outbox.pending where event_seq = seq limit 1) or (seq <= mark and coalesce(
+            (select true from outbox.attempt_log where event_seq = seq limit 1),
+            (select true from outbox.dead where event_seq = seq limit 1)
+        ))
+    );
+begin
+    if cardinality(reused) > 0 then
+        perform outbox.lock_lanes(exclusive => true), outbox.withdraw(outbox.deliveries_of(reused));
+        perform outbox.delete_history(reused);
+    end if;
+end $$;
+
+create or replace function outbox.hiding_policies() returns table (role name, problem text, mend text) language sql stable as $$
+    select r.rolname,
+           'row-level security on outbox.' || c.relname || ' may hide rows from the role ' || r.rolname || ' (' || coalesce(
+               (select 'policies: ' || string_agg(polname, ', ' order by polname) from pg_policy where polrelid = c.oid),
+               'it has no policy'
+           ) || ')',
+           'create policy ' || quote_ident('all_for_' || r.rolname) || ' on outbox.' || c.relname || ' to '
+               || quote_ident(r.rolname) || ' using (true), and leave that role out of restrictive policies'
+    from pg_class c, pg_roles r
+    where c.relnamespace = 'outbox'::regnamespace and c.relrowsecurity and not (r.rolsuper or r.rolbypassrls)
+      and (c.relforcerowsecurity or not pg_has_role(r.oid, c.relowner, 'usage'))
+      and (r.rolname = current_user or (r.rolcanlogin and has_table_privilege(r.oid, 'outbox.pending', 'delete')))
+      and exists (
+          select from unnest('{r,w,d}'::"char"[]) command where (
+              select bool_or(polpermissive and is_open) and bool_and(polpermissive or is_open)
+              from pg_policy, lateral (select pg_get_expr(polqual, polrelid) is not distinct from 'true') q (is_open)
+              where polrelid = c.oid and polcmd in (command, '*')
+                and exists (select from unnest(polroles) member where member = 0 or pg_has_role(r.oid, member, 'usage'))
+          ) is not true
+      )
+$$;
+
+create or replace function outbox.require_full_view() returns void language plpgsql stable as $$
+declare
+    found_one record;
+begin
+    if row_security_active('outbox.events'::regclass) or row_security_active('outbox.subscriptions'::regclass)
+        or row_security_active('outbox.unrouted'::regclass) or row_security_active('outbox.pending'::regclass)
+        or row_security_active('outbox.routes'::regclass) or row_security_active('outbox.backfills'::regclass)
+        or row_security_active('outbox.dead'::regclass) or row_security_active('outbox.attempt_log'::regclass)
+        or row_security_active('outbox.event_types'::regclass) or row_security_active('outbox.hidden'::regclass)
+    then
+        for found_one in select * from outbox.hiding_policies() where role = current_user loop
+            raise insufficient_privilege using message = found_one.problem || '; ' || found_one.mend;
+        end loop;
+    end if;
+end $$;
+
+create or replace function outbox.installed(out version integer, out oldest_release text) language sql stable as $$
+    select version, oldest_release from outbox.migrations union all values (2, '0.2.0') order by 1 desc limit 1
+$$;
+
+create or replace function outbox.set_privileges(object text, present aclitem[], owner regrole, wanted aclitem[])
+returns void language plpgsql as $$
+declare
+    statement text;
+begin
+    execute 'alter ' || object || ' owner to ' || owner;
+    for statement in
+        select case when step = 1 then 'revoke all on ' || object || ' from '
+                    else 'grant ' || privilege_type || ' on ' || object || ' to ' end
+               || case when grantee = 0 then 'public' else grantee::regrole::text end
+               || case when step = 2 and is_grantable then ' with grant option' else '' end
+        from (values (1, present), (2, wanted)) steps (step, acl), aclexplode(acl) with ordinality
+        where present <> wanted order by step, ordinality
+    loop
+        execute statement;
+    end loop;
+end $$;
+
+create or replace function outbox.carry_privileges(before jsonb) returns void language plpgsql as $$
+declare
+    owner constant regrole := (select relowner from pg_class where oid = 'outbox.pending'::regclass);
+    statement text;
+begin
+    perform outbox.set_privileges('routine ' || p.oid::regprocedure, coalesce(p.proacl, acldefault('f', p.proowner)),
+                                  model.owner::oid, model.acl)
+    from pg_proc p, lateral (
+        select * from jsonb_to_recordset(before) b (id bigint, name name, owner bigint, acl aclitem[])
+        where name in (p.proname, case when p.prosecdef then 'note_new_event' else 'poll' end)
+        order by name = p.proname desc, id limit 1
+    ) model
+    where p.pronamespace = 'outbox'::regnamespace and not before @> jsonb_build_array(jsonb_build_object('id', p.oid::bigint));
+    for statement in
+        select 'alter type ' || reltype::regtype || ' owner to ' || owner from pg_class
+        where relnamespace = 'outbox'::regnamespace and relkind = 'c' and relowner <> owner
+    loop
+        execute statement;
+    end loop;
+end $$;
+
+create or replace function outbox.announce(event_type text, s outbox.subscriptions, event_key text, details jsonb)
+returns void language plpgsql as $$
+begin
+    set local outbox.announcing = 'on';
+    with notice as (
+        insert into outbox.events (type, tenant, key, payload)
+        values (event_type, nullif(s.tenant, '*'), event_key,
+                (jsonb_build_object('subscription_id', s.id, 'subscription_name', s.name) || details)::json)
+        returning id, seq, tenant
+    )
+    insert into outbox.hidden (event_id, event_seq)
+    select id, seq from notice where tenant is not null and not s.self_service;
+    set local outbox.announcing = 'off';
+end $$;
+
+create or replace function outbox.finish(rows tid[]) returns integer[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    heads outbox.pending[];
+    successors tid[];
+    promoted integer[];
+begin
+    with gone as (delete from outbox.pending p where ctid = any(rows) returning p)
+    select array_agg(p) into heads from gone where (p).lane is not null and ((p).due is not null or (p).held);
+    if heads is null then
+        return '{}';
+    end if;
+    successors := array(
+        select next.ctid from unnest(heads) h,
+        lateral (select ctid from outbox.pending p
+                 where p.subscription = h.subscription and p.lane = h.lane and p.position > h.position
+                 order by p.position limit 1 for update) next
+    );
+    with next as (
+        update outbox.pending set due = clock_timestamp() where ctid = any(successors) and due is null and not held
+        returning subscription
+    )
+    select coalesce(array_agg(distinct subscription), '{}') into promoted from next;
+    return promoted;
+end $$;
+
+create or replace function outbox.acknowledge(outcome json) returns void language plpgsql as $$
+begin
+    if (outbox.apply_outcomes(json_build_array(outcome))).applied = 0 then
+        raise lock_not_available using message = 'the lease on this delivery was lost';
+    end if;
+end $$;
+
+create or replace function outbox.refuse_commit() returns void language plpgsql as $$
+begin
+    raise invalid_transaction_termination
+    using message = 'a handler cannot commit: its changes commit with the acknowledgement';
+end $$;
+
+create or replace function outbox.tidy_subscription(s outbox.subscriptions) returns outbox.subscriptions
+language plpgsql as $$
+begin
+    s.url := btrim(s.url, E' \t\r\n');
+    s.url := coalesce(lower(substring(s.url from '^[A-Za-z]+[:]')) || substring(s.url from '^[A-Za-z]+[:](.*)$'), s.url);
+    s.envelope := lower(btrim(s.envelope));
+    s.body_signature := nullif(lower(btrim(s.body_signature)), 'none');
+    if s.event_types is not null then
+        s.event_types := array(select btrim(t) from unnest(s.event_types) t);
+    end if;
+    if s.pinned_cert_sha256 is not null then
+        s.pinned_cert_sha256 := nullif(
+            array(select lower(translate(p, E': \t\r\n', '')) from unnest(s.pinned_cert_sha256) p), '{}'
+        );
+    end if;
+    return s;
+end $$;
+
+create or replace function outbox.is_pattern(name text) returns boolean language sql immutable
+return length(name) <= 255 and name ~ '^([A-Za-z0-9_.:/-]+([.][*])?|[*])$';
+
+create or replace function outbox.subscription_problem(s outbox.subscriptions) returns text
+language plpgsql as $$
+declare
+    header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
+    prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
+    empty_column constant text := (
+        select min(key) from jsonb_each(to_jsonb(s)) where value = 'null' and key in (
+            'id', 'url', 'active', 'envelope', 'ordered', 'hold_on_dead_letter', 'batch_size',
+            'retry_client_errors', 'created_at', 'consecutive_failures', 'probes', 'version',
+            'secret_is_text', 'old_secrets', 'self_service', 'operator_limits'
+        )
+    );
+begin
+    return case
+    when empty_column is not null then empty_column || ' is required'
+    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
+        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
+    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
+        then 'the port of url must be 1 to 65535'
+    when octet_length(s.name) not between 1 and 255 then 'name must be 1 to 255 bytes'
+    when octet_length(s.tenant) not between 1 and 255 then 'tenant must be 1 to 255 bytes'
+    when length(s.description) > 4096 then 'description must be at most 4096 characters'
+    when s.self_service and (coalesce(s.tenant, '*') = '*' or not starts_with(s.url, 'http'))
+        then 'self_service needs an HTTP url, and a tenant other than *'
+    when cardinality(s.event_types) = 0 then 'event_types must not be empty; leave it out to get all types'
+    when exists (select from unnest(s.event_types) t where outbox.is_pattern(t) is not true)
+        then 'event_types must be exact names, or patterns like order.*'
+    when s.starting_seq < 0 then 'starting_seq must be 0 or more'
+    when s.secret = '' then 'secret must not be empty'
+    when starts_with(s.secret, 'whsec_') and (s.secret !~ '^whsec_[A-Za-z0-9+/]{2,}={0,2}$' or mod(length(s.secret) - 6, 4) <> 0)
+        then 'a secret that starts with whsec_ must go on in padded base64'
+    when s.envelope not in ('standard', 'event', 'raw') then 'envelope must be standard, event or raw'
+    when s.body_signature not in ('hex', 'sha256') then 'body_signature must be hex or sha256'
+    when s.header_prefix !~ header_name or prefix = 'webhook'
+        then 'header_prefix must be a header name such as X-Webhook, other than webhook'
+    when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
+    when exists (select from jsonb_each(s.headers) h where h.key !~ header_name)
+        then 'headers has a name that HTTP does not allow'
+    when exists (select from jsonb_each(s.headers) h
+                 where jsonb_typeof(h.value) <> 'string' or h.value #>> '{}' ~ E'[\\x01-\\x08\\x0a-\\x1f\\x7f]')
+        then 'the values of headers must be strings with no line breaks or control characters'
+    when exists (select from jsonb_object_keys(s.headers) h where lower(h) in (
+            'webhook-id', 'webhook-timestamp', 'webhook-signature', 'webhook-attempt',
+            prefix || '-signature', prefix || '-delivery-id', prefix || '-timestamp',
+            prefix || '-attempt', prefix || '-event', 'traceparent', 'tracestate',
+            'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
+        then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
+    when s.batch_size not between 1 and 1000 then 'batch_size must be 1 to 1000'
+    when s.batch_size > 1 and (s.envelope <> 'standard' or starts_with(s.url, 'handler'))
+        then 'batch_size over 1 needs an HTTP url and the standard envelope'
+    when s.timeout not between '1 ms' and '1 day' then 'timeout must be between 1 ms and a day'
+    when s.max_attempts < 1 then 'max_attempts must be 1 or more'
+    when cardinality(s.retry_schedule) = 0
+        or exists (select from unnest(s.retry_schedule) step where step is null or step not between '0' and '1 year')
+        then 'retry_schedule must list one or more waits, each between 0 and a year'
+    when s.rate_limit not between 0.0001 and 1000000 then 'rate_limit must be between 0.0001 and 1000000 a second'
+    when s.max_in_flight < 1 then 'max_in_flight must be 1 or more'
+    when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
+        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
+    when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
+        then 'a private key is never stored; point client_key_ref at it'
+    when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
+    when s.ca_pem !~ '-----BEGIN CERTIFICATE-----' then 'ca_pem must be a PEM certificate'
+    when (s.client_cert_pem is null) <> (s.client_key_ref is null) then 'client_cert_pem and client_key_ref go together'
+    when s.client_key_ref !~ '^(file:///|kms://).' then 'client_key_ref must be file:///PATH or kms://ARN'
+    when coalesce(starts_with(s.client_key_ref, 'kms'), false) <> (s.client_key_ciphertext is not null)
+        then 'client_key_ciphertext goes with a kms:// client_key_ref'
+    when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
+        then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    end;
+end $$;
+
+create or replace function outbox.change_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
+language plpgsql as $$
+declare
+    strangers bigint;
+begin
+    if s.id <> before.id or s.number <> before.number then
+        return 'the id of a subscription cannot change';
+    elsif s.filter is distinct from before.filter and s.filter @? 'strict $.**{2000}' then
+        return 'filter is nested too deep';
+    elsif before.id is null or (s.tenant is not distinct from before.tenant and s.self_service <= before.self_service) then
+        return null;
+    end if;
+    select count(*) into strangers
+    from (select event_seq from outbox.queue_of(s.number)
+          union select event_seq from outbox.dead where subscription = s.number and open) work,
+    lateral (select * from outbox.events where seq = work.event_seq offset 0) e
+    where not outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id);
+    return case when strangers > 0 then
+        'the subscription has ' || strangers || ' pending deliveries or dead letters that its new tenant '
+        || 'may not see; let them finish or discard them, or add another subscription'
+    end;
+end $$;
+
+create or replace function outbox.is_sealed(value text) returns boolean language sql immutable
+return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
+
+create or replace function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
+return array[case when starts_with(s.url, 'handler') then s.url else 'webhook' end];
+
+create or replace function outbox.new_version() returns integer language sql volatile
+return uuid_hash(gen_random_uuid());
+
+create or replace function outbox.next_event_seq() returns bigint language sql volatile
+return (select last_value + is_called::integer from outbox.events_seq_seq);
+
+create or replace function outbox.with_secrets_in_order(before outbox.subscriptions, s outbox.subscriptions)
+returns outbox.subscriptions language plpgsql as $$
+begin
+    s.secret := coalesce(s.secret,
+        'whsec_' || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
+    if s.secret is distinct from before.secret then
+        if not outbox.is_sealed(s.secret) then -- replaced by hand, not sealed again or rotated
+            s.old_secrets := '[]';
+        end if;
+        s.secret_is_text := not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
+        if s.secret_is_text then
+            s.secret := 'whsec_' || translate(encode(convert_to(s.secret, 'UTF8'), 'base64'), E'\n', '');
+        end if;
+    end if;
+    s.needs_sealing := not outbox.is_sealed(s.secret)
+        or not coalesce(outbox.is_sealed(substring(s.url from '^https?://([^/?#@]+)@')), true)
+        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
+
+    if s.client_cert_pem is null then
+        s.old_client := null;
+    elsif s.client_cert_pem <> before.client_cert_pem and s.old_client is not distinct from before.old_client then
+        s.old_client := jsonb_build_object(
+            'cert_pem', before.client_cert_pem, 'key_ref', before.client_key_ref,
+            'key_ciphertext', before.client_key_ciphertext, 'until', now() + '24 hours'
+        );
+    end if;
+    return s;
+end $$;
+
+create or replace function outbox.check_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
+        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
+    problem text;
+begin
+    if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
+        return new;
+    end if;
+    new := outbox.tidy_subscription(new);
+    problem := coalesce(
+        outbox.subscription_problem(new), outbox.change_problem(old, new), outbox.catalogue_problem(old, new)
+    );
+    if problem is not null then
+        raise check_violation using message = problem;
+    end if;
+
+    while new.number is null loop
+        new.number := (select n from nextval('outbox.subscription_numbers') n
+                       where not exists (select from outbox.removals where subscription = n));
+    end loop;
+    new := outbox.with_secrets_in_order(old, new);
+    new.starting_seq := coalesce(new.starting_seq, old.starting_seq, outbox.next_event_seq());
+    if new.starting_seq is distinct from old.starting_seq then
+        new.started_at := case when new.starting_seq <= outbox.next_event_seq() then clock_timestamp() end;
+    end if;
+    new.needs := outbox.needs(new);
+    new.version := outbox.new_version();
+    new.fault := null;
+    return new;
+end $$;
+
+create or replace function outbox.resume_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    new := outbox.without_failures(new);
+    new.auto_disabled_at := null;
+    new.auto_disabled_reason := null;
+    new.version := outbox.new_version();
+    perform outbox.hasten_retries(new.number);
+    return new;
+end $$;
+
+create or replace function outbox.publish_subscription() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if tg_op = 'DELETE' then
+        insert into outbox.removals values (old.number) on conflict do nothing;
+    elsif new.version = old.version then
+        return null;
+    elsif tg_op = 'INSERT' or (new.tenant, new.event_types) is distinct from (old.tenant, old.event_types) then
+        delete from outbox.routes where subscription = new.number;
+        insert into outbox.routes
+        select distinct coalesce(new.tenant, ''), pattern, new.number
+        from unnest(coalesce(new.event_types, '{*}')) pattern;
+    end if;
+    if tg_op = 'INSERT' or new.starting_seq < old.starting_seq then
+        insert into outbox.backfills (subscription, next_seq) values (new.number, new.starting_seq);
+    end if;
+    perform outbox.ask_for_sweep();
+    return null;
+end $$;
+
+create or replace function outbox.remove_all_subscriptions() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    insert into outbox.removals select number from outbox.subscriptions on conflict do nothing;
+    perform outbox.ask_for_sweep();
+    return null;
+end $$;
+
+create or replace function outbox.is_published(event_type text) returns boolean language plpgsql stable as $$
+begin
+    return starts_with(event_type, 'outbox.')
+        or exists (select from outbox.event_types where name = any(outbox.patterns(event_type) collate "C"));
+end $$;
+
+create or replace function outbox.is_hidden(id uuid) returns boolean language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return exists (select from outbox.hidden where event_id = id);
+end $$;
+
+create or replace function outbox.shows_subscription(scope text, tenant text, self_service boolean) returns boolean
+language sql immutable
+return scope is null or (tenant = scope and self_service);
+
+create or replace function outbox.catalogue_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
+language plpgsql as $$
+declare
+    unknown text;
+    choices text[];
+begin
+    if not s.self_service or (before.self_service and s.event_types is not distinct from before.event_types) then
+        return null;
+    end if;
+    choices := array(select name from outbox.event_types order by name);
+    if cardinality(choices) = 0 then
+        return 'no event types are published yet, so there is nothing to subscribe to';
+    end if;
+    select min(wanted) into unknown from unnest(s.event_types) wanted
+    where not outbox.is_published(wanted) and (before.self_service and wanted = any(before.event_types)) is not true
+      and not exists (select from unnest(choices) choice where outbox.overlap(wanted, choice) is not null);
+    return 'the event type ' || unknown || ' is not published; choose from ' || array_to_string(choices[1 : 100], ', ')
+        || case when cardinality(choices) > 100 then ' and ' || cardinality(choices) - 100 || ' more' else '' end;
+end $$;
+
+create or replace function outbox.hold_to_operators_limit() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    setting constant text := tg_argv[0];
+    most constant numeric := new.operator_limits ->> setting;
+    amount constant numeric := case setting -- null is no limit
+        when 'active' then nullif(new.active::integer, 1)
+        when 'timeout' then extract(epoch from new.timeout)
+        when 'max_attempts' then new.max_attempts
+        when 'max_in_flight' then new.max_in_flight
+        when 'rate_limit' then new.rate_limit::numeric
+    end;
+begin
+    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
+        if new.auto_disabled_at is not distinct from old.auto_disabled_at then -- or else a relay did it
+            new.operator_limits := jsonb_strip_nulls(new.operator_limits || jsonb_build_object(setting, amount));
+        end if;
+    elsif most is not null and (amount <= most) is not true then
+        raise check_violation using message = case setting
+            when 'active' then 'a tenant cannot resume a subscription that an operator has paused'
+            else 'a tenant cannot raise or clear ' || setting || ', which an operator has limited to '
+                 || trim_scale(most) || case setting when 'timeout' then ' seconds' else '' end
+        end;
+    end if;
+    return new;
+end $$;
+
+create or replace function outbox.health_that_counts(reports json) returns outbox.health[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select h from json_populate_recordset(null::outbox.health, reports) h
+        where (select version = h.version and (h.failures > 0 or h.gone or consecutive_failures > 0 or probe_at is not null)
+               from outbox.subscriptions where number = h.subscription)
+          and (h.lease is null or (select lease = h.lease from outbox.pending
+                                   where event_seq = h.event_seq and subscription = h.subscription))
+    );
+end $$;
+
+create or replace function outbox.with_failures(s outbox.subscriptions, h outbox.health, threshold integer)
+returns outbox.subscriptions language plpgsql as $$
+begin
+    s.failing_event := case
+        when not h.several_failed and (s.failing_since is null or s.failing_event = h.event_seq) then h.event_seq
+    end;
+    s.failing_since := coalesce(s.failing_since, now());
+    s.consecutive_failures := least(greatest(s.consecutive_failures, 0), 2000000000) + h.failures;
+    if s.consecutive_failures >= threshold then
+        s.probe_at := now() + make_interval(secs => least(60, 2 ^ least(s.probes, 6)));
+    end if;
+    if s.failing_event is null then
+        s.outage_since := coalesce(
+            s.outage_since + greatest('0', now() - make_interval(secs => h.seconds) - s.outage_until), now()
+        );
+        s.outage_until := greatest(now(), (
+            select greatest(due, s.probe_at) from outbox.pending
+            where subscription = s.number and due is not null and (attempts > 0 or alone or due <= now())
+            order by due limit 1
+        ));
+    end if;
+    return s;
+end $$;
+
+create or replace function outbox.record_health(h outbox.health, threshold integer, disable_after interval)
+returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    s outbox.subscriptions;
+    reason text;
+begin
+    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
+    for no key update skip locked;
+    if not found then
+        return false;
+    end if;
+    if h.succeeded then
+        if s.probe_at is not null then
+            perform outbox.hasten_retries(s.number, asked => false), outbox.ask_for_sweep();
+        end if;
+        s := outbox.without_failures(s);
+    end if;
+    if h.failures > 0 then
+        s := outbox.with_failures(s, h, threshold);
+        if s.consecutive_failures >= threshold and (disable_after = '0' or s.outage_since <= now() - disable_after) then
+            reason := s.consecutive_failures || ' failures in a row';
+        end if;
+    end if;
+    update outbox.subscriptions t
+    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+        failing_since = s.failing_since, failing_event = s.failing_event,
+        outage_since = s.outage_since, outage_until = s.outage_until
+    where number = s.number and t is distinct from s;
+
+    if h.gone then
+        reason := 'the endpoint answered 410 Gone';
+    end if;
+    if reason is not null and s.active then
+        update outbox.subscriptions set active = false, auto_disabled_at = now(), auto_disabled_reason = reason
+        where number = s.number;
+        perform outbox.announce('outbox.subscription.disabled', s, s.id::text, jsonb_build_object('reason', reason));
+    end if;
+    return true;
+end $$;
+
+create or replace procedure outbox.settle(
+    outcomes json, health json, threshold integer, disable_after interval,
+    inout changed integer[] = null, inout deferred integer[] = null
+) language plpgsql as $$
+declare
+    reports outbox.health[];
+    h outbox.health;
+begin
+    call outbox.begin_read_committed();
+    reports := outbox.health_that_counts(health);
+    changed := (outbox.apply_outcomes(outcomes)).promoted;
+    deferred := '{}';
+    foreach h in array reports loop
+        if outbox.record_health(h, threshold, disable_after) then
+            changed := changed || h.subscription;
+        else
+            deferred := deferred || h.subscription;
+        end if;
+    end loop;
+    commit;
+end $$;
+
+create type outbox.poll_request as (
+    relay uuid,
+    token bigint, -- of this claim; a relay counts them up
+    held_since bigint, -- the relay may still hold what it claimed from this token on,
+    held bigint[], -- and with these older ones
+    lease interval,
+    timeout interval,
+    size_cap integer,
+    abilities text[],
+    routing_floor bigint,
+    wants outbox.want[],
+    large_bytes integer, -- room for large payloads, over all subscriptions
+    first_want outbox.want, -- in requests, for a subscription that routing has just given work
+    declined integer[] -- subscriptions that get no such first claim
+);
+
+create or replace function outbox.queue_of(target integer) returns setof outbox.delivery_key language sql stable as $$
+    select event_seq, subscription from outbox.pending where subscription = target and due is not null
+    union all
+    select event_seq, subscription from outbox.pending where subscription = target and lane is not null and due is null
+$$;
+
+create or replace function outbox.deliveries_of(seqs bigint[]) returns outbox.delivery_key[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(select (event_seq, subscription)::outbox.delivery_key from outbox.pending where event_seq = any(seqs));
+end $$;
+
+create or replace function outbox.withdraw(deliveries outbox.delivery_key[]) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows tid[];
+    leased outbox.pending[];
+begin
+    select array_agg(locked.ctid), array_agg(p) filter (where (p).lease_until > now()) into rows, leased
+    from unnest(deliveries) d,
+    lateral (select ctid, p from outbox.pending p
+             where event_seq = d.event_seq and subscription = d.subscription for update) locked;
+    if rows is null then
+        return;
+    end if;
+    perform outbox.finish(rows), outbox.ask_for_sweep();
+    update outbox.pending p set due = gone.lease_until from unnest(leased) gone
+    where gone.due is not null and p.subscription = gone.subscription and p.event_seq = (
+        select event_seq from outbox.pending next
+        where next.subscription = gone.subscription and next.lane = gone.lane and next.position > gone.position
+        order by next.position limit 1
+    );
+    update outbox.subscriptions set version = outbox.new_version() where number = any(array(
+        select number from outbox.subscriptions where number = any(array(select subscription from unnest(leased)))
+        for no key update skip locked
+    ));
+end $$;
+
+create or replace procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+declare
+    held outbox.delivery_key[];
+begin
+    call outbox.begin_read_committed();
+    perform outbox.lock_lanes(exclusive => true);
+    with discarded as (
+        update outbox.dead set discarded_at = now() where id = any(letters) and open
+        returning event_seq, subscription
+    )
+    select count(*), array_agg((d.event_seq, d.subscription)::outbox.delivery_key) filter (where (
+        select p.held from outbox.pending p where p.event_seq = d.event_seq and p.subscription = d.subscription
+    )) into done, held from discarded d;
+    perform outbox.withdraw(held);
+    commit;
+end $$;
+
+create or replace procedure outbox.clear_removed(inout more boolean = null) language plpgsql as $$
+declare
+    removed integer[];
+    queued outbox.delivery_key[];
+    letters bigint[];
+begin
+    call outbox.begin_read_committed();
+    removed := array(select subscription from outbox.removals limit 100);
+    more := cardinality(removed) > 0;
+    if not more then
+        return;
+    end if;
+    perform outbox.lock_lanes(exclusive => true);
+    queued := array(select q from unnest(removed) number, outbox.queue_of(number) q limit 5000);
+    letters := array(select id from outbox.dead where subscription = any(removed) and open limit 5000);
+    perform outbox.withdraw(queued);
+    insert into outbox.unsent (event_seq) select distinct event_seq from unnest(queued)
+    on conflict (event_seq) do update set finished_at = excluded.finished_at;
+    update outbox.dead set discarded_at = now() where id = any(letters);
+    if cardinality(queued) + cardinality(letters) = 0 then
+        delete from outbox.backfills where subscription = any(removed);
+        delete from outbox.throttles where subscription = any(removed);
+        delete from outbox.removals where subscription = any(removed);
+    end if;
+    commit;
+end $$;
+
+create or replace function outbox.mend(broken outbox.violation[]) returns outbox.violation[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    v outbox.violation;
+    mended outbox.violation[] := '{}';
+    strays outbox.delivery_key[];
+begin
+    foreach v in array broken loop
+        if v.rule in ('no head', 'second head') then
+            update outbox.pending set due = case when v.rule = 'no head' then clock_timestamp() end
+            where event_seq = v.event_seq and subscription = v.subscription
+              and (v.rule = 'no head' or (not held and outbox.is_free(lease_until)));
+            continue when not found;
+        elsif v.rule = 'below a floor' then
+            continue;
+        else
+            insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id, discarded_at)
+            select event_seq, subscription, attempts, code, error, size_cap, message_id, discarded_at
+            from outbox.pending, (values
+                ('wrong tenant', 'WRONG_TENANT', 'the event is not of the subscription''s tenant', null),
+                ('not for the tenant', 'NOT_PUBLISHED', 'the event is no longer published to its tenant', now())
+            ) reason (rule, code, error, discarded_at)
+            where event_seq = v.event_seq and subscription = v.subscription and rule = v.rule and not held;
+            strays := strays || (v.event_seq, v.subscription)::outbox.delivery_key;
+        end if;
+        mended := mended || v;
+    end loop;
+    perform outbox.withdraw(strays);
+    return mended;
+end $$;
+
+create or replace function outbox.repair_slice(inout from_seq bigint, out repairs json) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    first_seq constant bigint := coalesce(from_seq, -9223372036854775807 - 1);
+    last_seq bigint;
+    mended outbox.violation[];
+    delayed integer;
+begin
+    from_seq := (select event_seq from outbox.pending where event_seq > first_seq order by event_seq offset 2000 limit 1);
+    last_seq := coalesce(from_seq - 1, 9223372036854775807);
+    if exists (select from outbox.violations() where event_seq between first_seq and last_seq and subscription is not null) then
+        perform outbox.lock_lanes(exclusive => true);
+        mended := outbox.mend(array(
+            select v from outbox.violations() v where event_seq between first_seq and last_seq and subscription is not null
+        ));
+    end if;
+    delayed := outbox.follow_clock(first_seq, last_seq);
+    perform outbox.require_full_view();
+    select coalesce(json_object_agg(rule, count), '{}') into repairs
+    from (select rule, count(*) from unnest(mended) group by rule
+          union all select 'clock set back', delayed where delayed > 0) counts;
+    perform outbox.ask_for_sweep() where cardinality(mended) > 0 or delayed > 0;
+end $$;
+
+create or replace function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
+returns uuid[] language plpgsql as $$
+declare
+    batch outbox.new_event[] := array(
+        select e from json_populate_recordset(null::outbox.new_event, events) e
+    );
+    ids uuid[];
+begin
+    if exists (select from unnest(batch) e where e.idempotency_key is not null)
+        or current_setting('session_replication_role') = 'replica'
+    then
+        return array(
+            select outbox.emit(e.type, e.payload, e.key, e.tenant, e.idempotency_key, e.deliver_at,
+                               traceparent, tracestate)
+            from unnest(batch) e
+        );
+    end if;
+    with added as (
+        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        select e.type, e.payload::json, e.key, e.tenant, e.deliver_at,
+               emit_many.traceparent, emit_many.tracestate
+        from unnest(batch) e
+        returning id, seq
+    )
+    select coalesce(array_agg(id order by seq), '{}') into ids from added;
+    return ids;
+end $$;
+
+create or replace function outbox.candidates(event_tenant text, event_type text) returns setof integer
+language sql stable as $$
+    select r.subscription from unnest(array[event_tenant, '*']) t, unnest(outbox.patterns(event_type)) p,
+    lateral (select subscription from outbox.routes
+             where tenant = t collate "C" and pattern = p collate "C" offset 0) r
+$$;
+
+create or replace function outbox.overlap(one text, other text) returns text language sql immutable
+return case when other = any(outbox.patterns(one)) then one when one = any(outbox.patterns(other)) then other end;
+
+create or replace function outbox.match_events(
+    seqs bigint[], sizes integer[], purpose text, target integer,
+    out matches outbox.match[], out through bigint, out unmatched integer, out missing bigint[]
+) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    most_rows constant integer := 5000;
+    most_bytes constant integer := 32 * 1024 * 1024;
+begin
+    with event as materialized (
+        select e.*, coalesce(given.size, octet_length(e.payload::text)) as size
+        from unnest(seqs, sizes) given (seq, size),
+        lateral (select seq, id, coalesce(tenant, '') as tenant, type, payload, deliver_at, created_at,
+                        outbox.lane(tenant, key, deliver_at) as lane
+                 from outbox.events where seq = given.seq offset 0) e
+    ), kind as materialized (
+        select tenant, type, min(seq) as oldest, array(
+            select distinct candidate from outbox.candidates(tenant, type) candidate
+            where (candidate = target) is not false
+        ) as candidates
+        from event group by tenant, type
+    ), cut as materialized (
+        select case when cardinality(seqs) * (select max(cardinality(candidates)) from kind) > most_rows
+                      or (select sum(size) from event) > most_bytes
+        then (
+            select max(seq) from (
+                select seq, sum(cardinality(candidates)) over earlier as rows_before,
+                       sum(size) over earlier as bytes_before
+                from event join kind using (tenant, type)
+                window earlier as (order by seq rows between unbounded preceding and 1 preceding)
+            ) running where rows_before is null or (rows_before < most_rows and bytes_before < most_bytes)
+        ) else seqs[cardinality(seqs)] end as through
+    ), taker as materialized (
+        select kind.tenant, kind.type, s.*
+        from kind, unnest(candidates) candidate,
+        lateral (select number, filter, ordered, self_service, started_at,
+                        case when purpose = 'replay' and target is not null then 0 else starting_seq end as first_seq,
+                        (select min(next_seq) from outbox.backfills
+                         where subscription = number and purpose = 'route') as backfilled_from
+                 from outbox.subscriptions where number = candidate offset 0) s
+        where oldest <= (select cut.through from cut) and (not s.self_service or outbox.is_published(kind.type))
+    ), parsed as materialized (
+        select seq, id, tenant, type, size, lane, deliver_at, created_at,
+               case when (tenant, type) in (select tenant, type from taker where filter is not null)
+                    then outbox.as_jsonb(payload) end as document
+        from event where seq <= (select cut.through from cut)
+    )
+    select array_agg(
+               (e.seq, e.id, s.number, e.size, case when s.ordered then e.lane end, e.deliver_at,
+                s.filter is not null and e.document is null, null, null)::outbox.match
+           ),
+           (select cut.through from cut),
+           (select count(*) from parsed where not starts_with(type, 'outbox.'))
+               - count(distinct e.seq) filter (where not starts_with(e.type, 'outbox.')),
+           case when (select count(*) from event) < cardinality(seqs)
+                then array(select unnest(seqs) except select seq from event) end
+    into matches, through, unmatched, missing
+    from parsed e join taker s using (tenant, type)
+    where (e.seq >= s.first_seq or e.created_at > s.started_at) and (e.seq >= s.backfilled_from) is not true
+      and (e.document @> s.filter) is not false and not (s.self_service and outbox.is_hidden(e.id));
+    perform outbox.require_full_view();
+end $$;
+
+create or replace function outbox.requeue(matches outbox.match[]) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    held_rows tid[];
+    message_ids uuid[];
+    fresh outbox.match[];
+begin
+    update outbox.dead set replayed_at = now() where id = any(array(
+        select d.id from unnest(matches) m,
+        lateral (select id, open from outbox.dead
+                 where event_seq = m.event_seq and subscription = m.subscription offset 0) d
+        where d.open
+    ));
+    fresh := array(
+        select m from unnest(matches) m
+        where (select true from outbox.pending where event_seq = m.event_seq and subscription = m.subscription) is null
+    );
+    select array_agg(p.ctid), array_agg(m.message_id) into held_rows, message_ids from unnest(matches) m,
+    lateral (select ctid from outbox.pending
+             where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
+    update outbox.pending p
+    set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
+        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
+    from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
+    perform outbox.enqueue(fresh), outbox.ask_for_sweep();
+    return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
+end $$;
+
+create or replace function outbox.dead_matches(letters bigint[]) returns outbox.match[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (d.event_seq, e.id, d.subscription, octet_length(e.payload::text),
+                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end,
+                null, false, d.message_id, d.size_cap)::outbox.match
+        from (select * from outbox.dead where id = any(letters) offset 0) d,
+        lateral (select * from outbox.events where seq = d.event_seq offset 0) e,
+        lateral (select * from outbox.subscriptions where number = d.subscription offset 0) s
+        where d.open and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+    );
+end $$;
+
+create or replace function outbox.as_replays(matches outbox.match[], new_ids boolean) returns outbox.match[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (m.event_seq, m.event_id, m.subscription, m.size, m.lane, m.deliver_at, m.unreadable,
+                case when new_ids then outbox.new_id() end, earlier.size_cap)::outbox.match
+        from unnest(matches) m,
+        lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
+                 from outbox.attempt_log
+                 where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
+        where earlier.handled is not true
+    );
+end $$;
+
+create or replace function outbox.enqueue(matches outbox.match[]) returns void language plpgsql as $$
+declare
+    base constant bigint := nextval('outbox.positions') * 65536;
+begin
+    perform outbox.lock_lanes(exclusive => true) from unnest(matches) where lane is not null limit 1;
+    insert into outbox.pending
+        (event_seq, event_id, subscription, size, lane, position, unreadable, message_id, size_cap, due)
+    select event_seq, event_id, subscription, size, lane, base + place, unreadable, message_id, size_cap,
+           case when lane is null then greatest(deliver_at, clock_timestamp())
+                when first_of_lane and (
+                    select position from outbox.pending p
+                    where p.subscription = m.subscription and p.lane = m.lane
+                    order by position desc limit 1
+                ) is null then clock_timestamp() end
+    from (
+        select *, dense_rank() over (order by event_seq) as place,
+               row_number() over (partition by subscription, lane order by event_seq) = 1 as first_of_lane
+        from unnest(matches)
+    ) m order by event_seq;
+end $$;
+
+create or replace function outbox.backfill() returns outbox.match[] language plpgsql as $$
+declare
+    mark constant bigint := (select last_value from outbox.routed_mark);
+    budget integer := 2000;
+    job outbox.backfills;
+    seqs bigint[];
+    wanted bigint[];
+    slice record;
+    added outbox.match[];
+begin
+    delete from outbox.backfills where next_seq > mark;
+    for job in select * from outbox.backfills order by next_seq desc limit 100 loop
+        seqs := array(select seq from outbox.events where seq between job.next_seq and mark
+                      order by seq limit 1000);
+        wanted := array(
+            select seq from unnest(seqs) seq where coalesce(
+                (select true from outbox.unrouted where event_seq = seq),
+                (select true from outbox.pending where event_seq = seq and subscription = job.subscription),
+                (select true from outbox.attempt_log where event_seq = seq and subscription = job.subscription limit 1),
+                (select true from outbox.dead where event_seq = seq and subscription = job.subscription limit 1)
+            ) is null
+        );
+        slice := outbox.match_events(wanted, null, 'backfill', job.subscription);
+        perform outbox.enqueue(slice.matches);
+        added := added || slice.matches;
+        if slice.through < wanted[cardinality(wanted)] then
+            update outbox.backfills set next_seq = slice.through + 1 where id = job.id;
+        elsif cardinality(seqs) = 1000 then
+            update outbox.backfills set next_seq = seqs[1000] + 1 where id = job.id;
+        else
+            delete from outbox.backfills where id = job.id;
+        end if;
+        budget := budget - cardinality(seqs);
+        exit when budget <= 0;
+    end loop;
+    return added;
+end $$;
+
+create or replace function outbox.route(
+    floor_seq bigint, out busy boolean, out unmatched integer, out subscriptions integer[]
+) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    backfilling boolean;
+    seqs bigint[];
+    sizes integer[];
+    routed record;
+    added outbox.match[];
+begin
+    select exists (select from outbox.backfills),
+           (select event_seq from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1) is not null
+    into backfilling, busy;
+    busy := busy or backfilling;
+    unmatched := 0;
+    if not busy then
+        return;
+    end if;
+    perform outbox.lock_routing();
+    if backfilling then
+        added := outbox.backfill();
+    end if;
+    select array_agg(event_seq), array_agg(size) into seqs, sizes
+    from (select * from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1000) oldest;
+    if seqs is not null then
+        routed := outbox.match_events(seqs, sizes, 'route', null);
+        seqs := seqs[1 : array_position(seqs, routed.through)];
+        perform outbox.forget_namesakes(seqs), outbox.enqueue(routed.matches),
+                setval('outbox.routed_mark', greatest(routed.through, last_value))
+        from outbox.routed_mark;
+        if routed.missing is not null then
+            perform from outbox.unrouted where event_seq = any(routed.missing) for update;
+            delete from outbox.unrouted
+            where event_seq = any(routed.missing) and (select true from outbox.events where seq = event_seq) is null;
+            seqs := array(select unnest(seqs) except select unnest(routed.missing));
+        end if;
+        delete from outbox.unrouted where event_seq = any(seqs);
+        unmatched := routed.unmatched;
+        if unmatched > 0 then
+            insert into outbox.unsent (event_seq)
+            select unnest(seqs) except select event_seq from unnest(routed.matches)
+            on conflict (event_seq) do update set finished_at = excluded.finished_at;
+        end if;
+        added := added || routed.matches;
+    end if;
+    subscriptions := array(select distinct subscription from unnest(added));
+end $$;
+
+create or replace function outbox.bury(row_id tid, o outbox.outcome) returns boolean language plpgsql as $$
+declare
+    p outbox.pending;
+    s outbox.subscriptions;
+    event record;
+begin
+    select * into p from outbox.pending where ctid = row_id;
+    select * into s from outbox.subscriptions where number = o.subscription;
+    if not found then
+        return false;
+    end if;
+    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id)
+    values (o.event_seq, o.subscription, o.attempt, o.error_code, o.error, p.size_cap, p.message_id);
+    select id, type into event from outbox.events where seq = o.event_seq;
+    if not starts_with(event.type, 'outbox.') then
+        perform outbox.announce('outbox.delivery.dead', s, event.id::text, jsonb_build_object(
+            'event_id', event.id, 'event_type', event.type, 'attempts', o.attempt, 'error_code', o.error_code
+        ));
+    end if;
+    if s.hold_on_dead_letter and p.lane is not null and p.due is not null then
+        update outbox.pending set held = true, due = null, lease = null, lease_until = null where ctid = row_id;
+        return true;
+    end if;
+    return false;
+end $$;
+
+create or replace function outbox.apply_outcomes(outcomes json, out applied integer, out promoted integer[])
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    finished tid[];
+    other_rows tid[];
+    others outbox.outcome[];
+    o outbox.outcome;
+begin
+    perform outbox.lock_lanes(exclusive => false);
+    with owned as materialized (
+        select given, p.* from json_populate_recordset(null::outbox.outcome, outcomes) given,
+        lateral (
+            select ctid as row, size_cap from outbox.pending
+            where event_seq = given.event_seq and subscription = given.subscription and lease = given.lease
+            for update
+        ) p
+    ), logged as (
+        insert into outbox.attempt_log
+        select event_seq, clock_timestamp(), subscription, attempt, seconds, size_cap, status, error_code,
+               error, response, trace_id
+        from (select (given).*, size_cap from owned) attempts where seconds is not null
+    )
+    select count(*),
+           array_agg(row) filter (where (given).verdict = 'delivered'),
+           array_agg(row) filter (where (given).verdict <> 'delivered'),
+           array_agg(given) filter (where (given).verdict <> 'delivered')
+    into applied, finished, other_rows, others from owned;
+
+    for place in 1 .. coalesce(cardinality(others), 0) loop
+        o := others[place];
+        if o.verdict <> 'dead' then
+            update outbox.pending set
+                lease = null, lease_until = null, watched = false,
+                lost_leases = case when o.verdict = 'released' then lost_leases else 0 end,
+                attempts = case when o.verdict = 'retry' then o.attempt else attempts end,
+                alone = alone or o.verdict = 'split',
+                chunks_sent = coalesce(o.chunks_sent, 0),
+                due = case when due is null or o.verdict = 'released' then due
+                           else clock_timestamp() + make_interval(secs => coalesce(o.delay, 0)) end
+            where ctid = other_rows[place];
+        elsif not outbox.bury(other_rows[place], o) then
+            finished := array_append(finished, other_rows[place]);
+        end if;
+    end loop;
+    promoted := outbox.finish(finished);
+end $$;
+
+create or replace function outbox.advance_horizon(previous outbox.horizon) returns outbox.horizon
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    latest outbox.horizon;
+begin
+    latest.mark := outbox.next_event_seq() - 1;
+    latest.writers := array(
+        select case when pid is null then 'prepared' else virtualtransaction end from pg_locks
+        where relation = 'outbox.events'::regclass and mode = 'RowExclusiveLock'
+          and database = (select oid from pg_database where datname = current_database())
+    );
+    if previous.mark is null or latest.mark < previous.mark then
+        latest.floor := 0;
+    elsif latest.writers && (previous.writers || 'prepared'::text) then
+        latest := previous;
+    else
+        latest.floor := previous.mark + 1;
+    end if;
+    latest.floor := least(latest.floor, (select min(event_seq) from outbox.unrouted));
+    return latest;
+end $$;
+
+create or replace procedure outbox.raise_routing_floor(inout horizon json) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    horizon := to_json(outbox.advance_horizon(json_populate_record(null::outbox.horizon, horizon)));
+end $$;
+
+create or replace function outbox.may_receive(
+    subscription_tenant text, self_service boolean, event_tenant text, event_type text, event_id uuid
+) returns boolean language sql stable
+return outbox.fits_tenant(subscription_tenant, event_tenant)
+   and (not self_service or (outbox.is_published(event_type) and not outbox.is_hidden(event_id)));
+
+create or replace function outbox.is_claimable(lease bigint, lease_until timestamptz, request outbox.poll_request)
+returns boolean language sql stable
+return lease_until is null or (
+    lease_until < now()
+    and (lease between request.held_since and request.token or lease = any(request.held)) is not true
+);
+
+create or replace function outbox.take_throttle(s outbox.subscriptions, request outbox.poll_request)
+returns boolean language plpgsql as $$
+begin
+    if not pg_try_advisory_xact_lock(1869968483, s.number) then
+        return false;
+    end if;
+    insert into outbox.throttles as t
+    values (s.number, request.relay, clock_timestamp() + request.lease,
+            make_interval(secs => coalesce(1 / s.rate_limit, 0)))
+    on conflict (subscription) do update set relay = excluded.relay, until = excluded.until, gap = excluded.gap
+    where t.relay = excluded.relay or t.until + least(t.gap, excluded.gap) < now();
+    return found;
+end $$;
+
+create or replace function outbox.pick_probe(s outbox.subscriptions, request outbox.poll_request)
+returns tid[] language plpgsql as $$
+declare
+    probe tid;
+    untried_only boolean;
+begin
+    perform from outbox.subscriptions where number = s.number and probe_at <= now()
+    for no key update skip locked;
+    if not found then
+        return '{}';
+    end if;
+    foreach untried_only in array array[true, false] loop
+        select ctid into probe from outbox.pending
+        where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)
+          and (attempts = 0 or not untried_only)
+        order by due limit 1 for update skip locked;
+        if found then
+            update outbox.subscriptions
+            set probes = probes + 1, probe_at = now() + coalesce(s.timeout, request.timeout) + '1 second'
+            where number = s.number;
+            return array[probe];
+        end if;
+    end loop;
+    return '{}';
+end $$;
+
+create or replace function outbox.with_followers(heads tid[], wants outbox.want[], request outbox.poll_request)
+returns tid[] language plpgsql as $$
+begin
+    return array(
+        with head as materialized (
+            select h.row, h.place, p.*, count(*) over (partition by p.subscription) as heads
+            from unnest(heads) with ordinality h (row, place),
+            lateral (select subscription, lane, position, alone from outbox.pending where ctid = h.row offset 0) p
+        )
+        select run.row from head join unnest(wants) w using (subscription),
+        lateral (
+            select head.row, head.position
+            union all
+            select row, position from (
+                select row, position, bool_or(alone) over so_far as broken, sum(size) over so_far as bytes
+                from (
+                    select p.ctid as row, p.position, p.alone, p.size from outbox.pending p
+                    where p.subscription = head.subscription and p.lane = head.lane
+                      and p.position > head.position and head.lane is not null and not head.alone
+                    order by p.position
+                    limit greatest(0, least(w.count / head.heads, (
+                        select batch_size from outbox.subscriptions where number = head.subscription
+                    )) - 1)
+                    for update
+                ) behind window so_far as (order by position)
+            ) counted where not broken and bytes <= least(request.size_cap, w.bytes / head.heads)
+        ) run
+        order by head.place, run.position
+    );
+end $$;
+
+create or replace function outbox.pick(wants outbox.want[], request outbox.poll_request) returns tid[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    large constant integer := 16384;
+    reserve constant integer := 48 * 1024 * 1024; -- more room, but only for a subscription's first row
+    want record;
+    open_wants outbox.want[] := '{}';
+    batching boolean := false;
+    probes tid[] := '{}';
+    picked tid[];
+begin
+    for want in
+        select w, s.number, s.batch_size, s.probe_at is not null as probing,
+               s.rate_limit is not null or s.max_in_flight is not null as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight) > 0 then s.whole end as s
+        from unnest(wants) w,
+        lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
+        where w.count > 0 and s.active and s.needs <@ request.abilities
+    loop
+        if want.limited then
+            continue when not outbox.take_throttle(want.s, request);
+        end if;
+        if want.probing then
+            probes := probes || outbox.pick_probe(want.s, request);
+        else
+            open_wants := array_append(open_wants, want.w);
+            batching := batching or want.batch_size > 1;
+        end if;
+    end loop;
+
+    picked := array(
+        select row from (
+            select row, size, p.bytes = size as is_first,
+                   sum(size) filter (where size > large) over (rows unbounded preceding) as large_bytes
+            from unnest(open_wants) w,
+            lateral (
+                select row, size, sum(size) over (rows unbounded preceding) as bytes from (
+                    select ctid as row, size from outbox.pending
+                    where subscription = w.subscription
+                      and due >= to_timestamp(w.floor) and due <= now()
+                      and outbox.is_claimable(lease, lease_until, request)
+                    order by due limit w.count for update skip locked
+                ) oldest
+            ) p where p.bytes - p.size < w.bytes
+        ) fitting where size <= large or large_bytes - size < request.large_bytes + reserve * is_first::integer
+    );
+    if batching then
+        picked := outbox.with_followers(picked, open_wants, request);
+    end if;
+    return probes || picked;
+end $$;
+
+create or replace function outbox.lease(picked tid[], request outbox.poll_request, out deliveries text, out payloads bytea[])
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    refused outbox.delivery_key[];
+begin
+    with leased as (
+        update outbox.pending p
+        set lease = request.token, lease_until = clock_timestamp() + request.lease,
+            size_cap = coalesce(p.size_cap, request.size_cap), watched = false,
+            lost_leases = p.lost_leases + (p.lease is not null and (p.lost_leases < 2 or p.watched))::integer
+        from unnest(picked) with ordinality chosen (row, place) where p.ctid = chosen.row
+        returning p.*, chosen.place
+    ), tenants as materialized (
+        select jsonb_object_agg(number, (select tenant from outbox.subscriptions s where s.number = claimed.number)) as of
+        from (select distinct subscription from leased) claimed (number)
+    )
+    select json_agg(json_build_array(
+               p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
+               to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
+               greatest(0, date_part('epoch', now() - greatest(e.created_at, e.deliver_at))),
+               outbox.read_trace(e.traceparent, e.tracestate), p.attempts, p.chunks_sent, p.size_cap,
+               p.alone, p.unreadable, p.due is null, p.lost_leases
+           )) filter (where e.id is not null),
+           array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
+           array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
+    into deliveries, payloads, refused
+    from (select * from leased order by place) p
+    left join lateral (
+        select * from outbox.events where seq = p.event_seq and (id = p.event_id) is not false
+           and outbox.fits_tenant((select tenants.of from tenants) ->> p.subscription::text, tenant)
+        offset 0
+    ) e on true;
+
+    if refused is not null then
+        perform outbox.lock_lanes(exclusive => false), outbox.require_full_view();
+        update outbox.pending p set lease = null, lease_until = null from unnest(refused) r
+        where p.event_seq = r.event_seq and p.subscription = r.subscription;
+        perform outbox.mend(array(
+            select v::outbox.violation from unnest(refused) r,
+            lateral (select * from outbox.violations()
+                     where event_seq = r.event_seq and subscription = r.subscription offset 0) v
+        ));
+    end if;
+end $$;
+
+create or replace function outbox.prospects(wants outbox.want[], request outbox.poll_request)
+returns outbox.prospect[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (
+            w.subscription, s.version,
+            case when next.due is not null then date_part('epoch', least(now() + '1 day', greatest(
+                next.due, s.probe_at, now(),
+                (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
+                 where t.subscription = w.subscription and t.relay <> request.relay and s.limited)
+            )) - now()) end,
+            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001
+        )::outbox.prospect
+        from unnest(wants) w
+        left join lateral (
+            select version, probe_at, rate_limit, active and needs <@ request.abilities as served,
+                   rate_limit is not null or max_in_flight is not null as limited
+            from outbox.subscriptions where number = w.subscription offset 0
+        ) s on true
+        left join lateral (
+            select due from outbox.pending
+            where s.served and subscription = w.subscription and due >= to_timestamp(w.floor)
+              and outbox.is_claimable(lease, lease_until, request)
+            order by due limit 1
+        ) next on true
+    );
+end $$;
+
+create or replace function outbox.widen_wants(request outbox.poll_request, routed integer[], since double precision)
+returns outbox.want[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (w.subscription, w.count, w.bytes, least(w.floor, since))::outbox.want
+        from unnest(request.wants) w
+    ) || array(
+        select (
+            fresh.number,
+            case when fresh.number <> all(request.declined) and row_number() over () <= 32
+                 then (request.first_want).count * (select batch_size from outbox.subscriptions s where s.number = fresh.number)
+                 else 0 end,
+            (request.first_want).bytes, since
+        )::outbox.want
+        from (select unnest(routed) except select subscription from unnest(request.wants)) fresh (number)
+    );
+end $$;
+
+create or replace procedure outbox.poll(
+    request_json json, inout report text = null, inout deliveries text = null, inout payloads bytea[] = null
+) language plpgsql as $$
+declare
+    request constant outbox.poll_request := json_populate_record(null::outbox.poll_request, request_json);
+    since constant double precision := date_part('epoch', now()) - 0.00001;
+    wants outbox.want[] := request.wants;
+    routed record;
+    recovered_at timestamptz;
+    picked tid[];
+    prospects outbox.prospect[];
+begin
+    call outbox.begin_read_committed();
+    routed := outbox.route(request.routing_floor);
+    if routed.busy then
+        set local synchronous_commit = off;
+        commit;
+        set transaction isolation level read committed;
+        wants := outbox.widen_wants(request, routed.subscriptions, since);
+    end if;
+
+    if cardinality(wants) > 0 then
+        set local synchronous_commit = off;
+        select noticed_at into recovered_at from outbox.recovery;
+        if not found then
+            insert into outbox.recovery values (true, now()) on conflict do nothing;
+        elsif recovered_at < now() - request.lease then
+            picked := outbox.pick(wants, request);
+        end if;
+        if cardinality(picked) > 0 then
+            select * into deliveries, payloads from outbox.lease(picked, request);
+        end if;
+        prospects := outbox.prospects(wants, request);
+    end if;
+
+    if routed.busy then
+        perform outbox.offer_left_over(request.relay, routed.subscriptions, since);
+    end if;
+    commit;
+    report := json_build_array(routed.busy, routed.unmatched, prospects);
+end $$;
+
+create or replace function outbox.survey(relay_id uuid, abilities text[], open_lines integer[]) returns outbox.prospect[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select p from unnest(outbox.prospects(array(
+            with recursive queued (number) as (
+                (select subscription from outbox.pending where due is not null order by subscription, due limit 1)
+                union all
+                select (select subscription from outbox.pending where due is not null and subscription > number
+                        order by subscription, due limit 1)
+                from queued where number is not null
+            )
+            select (number, 0, 0, 0)::outbox.want
+            from (select number from queued where number is not null union select unnest(open_lines)) known
+        ), json_populate_record(null::outbox.poll_request, json_build_object('relay', relay_id, 'abilities', abilities)))) p
+    );
+end $$;
+
+create or replace function outbox.violations() returns setof outbox.violation language sql stable as $$
+    select broken.rule, p.event_seq, p.subscription
+    from outbox.pending p
+    left join lateral (select number, tenant, self_service from outbox.subscriptions
+                       where number = p.subscription offset 0) s on true
+    left join lateral (select id, tenant, type from outbox.events where seq = p.event_seq offset 0) e on true,
+    lateral (select case
+        when s.number is null then
+            case when (select true from outbox.removals where subscription = p.subscription) is null
+                 then 'no subscription' end
+        when e.id is null or e.id <> p.event_id then 'no event'
+        when not outbox.fits_tenant(s.tenant, e.tenant) then 'wrong tenant'
+        when not outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id) then 'not for the tenant'
+        when p.lane is not null and (p.due is not null or p.held) <> ((
+            select position from outbox.pending ahead
+            where ahead.subscription = p.subscription and ahead.lane = p.lane and ahead.position < p.position
+            order by ahead.position desc limit 1
+        ) is null) then case when p.due is null and not p.held then 'no head' else 'second head' end
+    end as rule offset 0) broken
+    where broken.rule is not null
+    union all
+    select 'below a floor', event_seq, null from outbox.unrouted
+    where event_seq < (select max(routing_floor) from outbox.live_relays)
+$$;
+
+create or replace function outbox.shows_event(scope text, tenant text, event_type text, event_id uuid) returns boolean
+language sql stable
+return scope is null or (tenant = scope collate "C" and outbox.may_receive(scope, true, tenant, event_type, event_id));
+
+select outbox.carry_privileges(current_setting('outbox.privileges')::jsonb);

@@ -1,0 +1,43 @@
+-- Each new relation gets the owner and privileges of an older one that has the same users.
+select outbox.set_privileges(kind || ' ' || new.oid::regclass, coalesce(new.relacl, acldefault(code, new.relowner)),
+                             old.relowner, coalesce(old.relacl, acldefault(code, old.relowner)))
+from (values
+    ('table', 'r'::"char", 'outbox.quiet_roles', 'outbox.routes'),
+    ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
+    ('table', 'r', 'outbox.hidden', 'outbox.pending'),
+    ('sequence', 's', 'outbox.subscription_numbers', 'outbox.positions')
+) pairs (kind, code, new_name, old_name)
+join pg_class new on new.oid = new_name::regclass
+join pg_class old on old.oid = old_name::regclass;
+
+create trigger check_subscription before insert or update on outbox.subscriptions
+    for each row execute function outbox.check_subscription();
+
+do $$
+declare
+    setting text;
+begin
+    foreach setting in array array['active', 'timeout', 'max_attempts', 'max_in_flight', 'rate_limit'] loop
+        execute 'create trigger limit_' || setting || ' before insert or update of self_service, ' || setting
+            || ' on outbox.subscriptions for each row when (new.self_service)'
+            || ' execute function outbox.hold_to_operators_limit(' || setting || ')';
+    end loop;
+end $$;
+
+create trigger publish_subscription after insert or update or delete on outbox.subscriptions
+    for each row execute function outbox.publish_subscription();
+
+create trigger remove_all_subscriptions before truncate on outbox.subscriptions
+    execute function outbox.remove_all_subscriptions();
+
+-- Producers wait from here to the commit.
+select outbox.lock_patiently('outbox.events', 'share row exclusive', '400ms');
+
+create trigger refuse_changed_event before update on outbox.events for each row
+    when ((new.seq, new.id, new.type, new.key, new.tenant, new.deliver_at)
+          is distinct from (old.seq, old.id, old.type, old.key, old.tenant, old.deliver_at))
+    execute function outbox.refuse_changed_event();
+
+create trigger forget_all_events after truncate on outbox.events execute function outbox.forget_all_events();
+
+drop function outbox.lock_patiently;
