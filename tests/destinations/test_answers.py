@@ -45,8 +45,9 @@ def answering(answer, endless=False):
         answering(OK + b"Content-Encoding: br\r\nContent-Length: 2\r\n\r\nno"),
         answering(OK + b"X-Long: " + b"x" * 20_000 + b"\r\nContent-Length: 0\r\n\r\n"),
         answering(OK + b"Set-Cookie: a=b\r\n" * 300 + b"Content-Length: 0\r\n\r\n"),
+        answering(OK + 'Content-Length: 14\r\n\r\n{"msg":"reçu"}'.encode()),
     ],
-    ids=["endless", "stalled", "empty", "bad gzip", "bad brotli", "long header", "many headers"],
+    ids=["endless", "stalled", "empty", "gzip", "brotli", "long header", "many headers", "short"],
 )
 def test_a_2xx_is_delivered_whatever_its_body(outbox, handle):
     deliver_to(outbox, handle)
@@ -63,8 +64,7 @@ def test_a_failed_answer_is_recorded_cleaned_and_cut(outbox):
 
 def test_a_nul_in_the_reason_is_recorded_as_a_failure(outbox):
     deliver_to(outbox, answering(b"HTTP/1.1 500 B\0d\r\nContent-Length: 0\r\n\r\n"))
-    ((error,),) = attempts(outbox, "error")
-    assert error in ("HTTP 500 B\\x00d", "the answer is not HTTP")  # parsers differ
+    assert attempts(outbox, "error") == [("HTTP 500 B\\x00d",)]
 
 
 def test_a_handshake_that_never_ends_meets_the_connect_timeout(outbox):

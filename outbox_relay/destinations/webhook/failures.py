@@ -9,19 +9,20 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 
 from outbox_relay import records
+from outbox_relay.destinations.webhook.connection import Unparsed
 from outbox_relay.records import Answer
 from outbox_relay.text import excerpt
 
 TIMED_OUT = Answer(error_code=records.TIMEOUT, error="no answer within the time-out")
 
 
-def from_response(response: aiohttp.ClientResponse, start: bytes) -> Answer:
+def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Answer:
     return Answer(
-        status=response.status,
+        status=status,
         error_code=records.HTTP_ERROR,
-        error=excerpt(f"HTTP {response.status} {response.reason or ''}", 200),
-        response=excerpt(start[:4000].decode(errors="replace")) or None,
-        retry_after=retry_after_seconds(response.headers.get("Retry-After", "")),
+        error=excerpt(f"HTTP {status} {reason}", 200),
+        response=excerpt(body[:4000].decode(errors="replace")) or None,
+        retry_after=retry_after_seconds(retry_after),
     )
 
 
@@ -83,7 +84,7 @@ def _was_hung_up_on(error: Exception) -> bool:
 def _connection_problem(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, Unparsed):
         return "the answer is not HTTP"
     if isinstance(error, ValueError):
         return "the URL or a header cannot be sent"

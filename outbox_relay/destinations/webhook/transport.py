@@ -12,8 +12,10 @@ import aiohttp
 from yarl import URL
 
 from outbox_relay.destinations.webhook import addresses, failures
+from outbox_relay.destinations.webhook.connection import Connector, Unparsed
 from outbox_relay.destinations.webhook.deadlines import Deadlines
 from outbox_relay.destinations.webhook.resolver import Resolver
+from outbox_relay.destinations.webhook.sloppy import read_sloppy_answer
 from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
 from outbox_relay.records import Answer
 from outbox_relay.settings import Settings
@@ -21,7 +23,7 @@ from outbox_relay.settings import Settings
 _SUCCESSES = {status: Answer(status=status) for status in range(200, 300)}
 _BODY_BYTES = 65536
 _BODY_SECONDS = 0.25
-_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+_STALE = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, Unparsed)
 
 # For each address that the present request has tried to dial: why it was refused, or None.
 _dialled: ContextVar[list[str | None]] = ContextVar("dialled")
@@ -68,10 +70,13 @@ class Transport:
                 raise
             return failures.TIMED_OUT
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            if isinstance(error, _CLOSED) and not (
+            if isinstance(error, Unparsed) and (answer := read_sloppy_answer(error.received)):
+                return answer
+            if isinstance(error, _STALE) and not (
                 dialled or fresh or isinstance(error, aiohttp.ClientConnectorError)
             ):
-                # The server closed a kept-alive socket. That says nothing about its health.
+                # The server closed a kept-alive socket, or was still sending its last answer on it.
+                # That says nothing about this request.
                 return await self.post(target, headers, body, fresh=True)
             guarded = bool(target.pins or target.tls.context)
             return failures.from_error(error, dialled, guarded, target.tls.has_certificate)
@@ -83,7 +88,12 @@ class Transport:
             if success and response.content.is_eof():
                 return success
             start = await _read_start(response)
-            return success or failures.from_response(response, start)
+            return success or failures.from_status(
+                response.status,
+                response.reason or "",
+                response.headers.get("Retry-After", ""),
+                start,
+            )
         finally:
             response.release()
 
@@ -91,7 +101,7 @@ class Transport:
         await asyncio.gather(*(session.close() for session in self._sessions.values()))
 
     def _open(self, pins: tuple[str, ...] | None, fresh: bool) -> aiohttp.ClientSession:
-        connector = aiohttp.TCPConnector(
+        connector = Connector(
             limit=0,  # the relay hands out slots, so that waiting for one is never a time-out
             ssl=Pins(pins) if pins else True,
             force_close=fresh,

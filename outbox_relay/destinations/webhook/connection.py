@@ -1,0 +1,78 @@
+"""Decides when a connection may carry another request, and keeps what aiohttp cannot parse.
+
+This is the one override of aiohttp's internals. Its parser forgets a good head when bad bytes
+arrive with it, and its pool has no limit on a connection's age.
+"""
+
+import asyncio
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+
+# With 15 s of idling on top, no request starts on a connection that is over a minute old. So a
+# name that has moved is followed, a cached address later.
+_REUSE_SECONDS = 45
+_DNS_SECONDS = 10
+_KEPT_BYTES = 128 * 1024
+
+
+class Unparsed(aiohttp.ClientError):
+    """The parser gave up before it had handed over a head. The connection is closed."""
+
+    def __init__(self, received: bytes) -> None:
+        super().__init__()
+        self.received = received
+
+
+class Connector(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(ttl_dns_cache=_DNS_SECONDS, **options)
+        self._factory: Any = partial(_Connection, loop=asyncio.get_running_loop())
+
+
+class _Connection(ResponseHandler):
+    """Names its base class in calls, since `super()` would double what this adds to a request."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._retires_at = monotonic() + _REUSE_SECONDS
+        self._received = b""  # of the present answer, until its head is parsed
+        self._body: aiohttp.StreamReader | None = None  # from then on
+
+    def set_response_params(self, **parameters: Any) -> None:
+        """A request begins."""
+        self._received, self._body = b"", None
+        ResponseHandler.set_response_params(self, **parameters)
+
+    def data_received(self, data: bytes) -> None:
+        if self._body is None:
+            if len(self._received) < _KEPT_BYTES:
+                self._received += data
+        elif data and self._body.is_eof():
+            self.close()  # or the next request would take these bytes for its answer
+            return
+        ResponseHandler.data_received(self, data)
+
+    def feed_data(
+        self, data: tuple[RawResponseMessage, aiohttp.StreamReader], size: int = 0
+    ) -> None:
+        """A head has been parsed."""
+        head, body = data
+        if head.code >= 200:
+            self._body = body
+            if monotonic() > self._retires_at or (head.code == 204 and _announces_body(head)):
+                self.force_close()  # once this answer has been read
+        ResponseHandler.feed_data(self, data, size)
+
+    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
+        if isinstance(exc, HttpProcessingError):
+            exc = Unparsed(self._received)
+        ResponseHandler.set_exception(self, exc, *cause)
+
+
+def _announces_body(head: RawResponseMessage) -> bool:
+    return head.chunked or head.headers.get("Content-Length", "0") != "0"
