@@ -17,7 +17,7 @@ _PACKAGES = ("psycopg", "sqlalchemy", "django", "asyncpg", "psycopg2")
 
 
 def run_in_tx(tx: Any, call: Call[T]) -> T | Coroutine[Any, Any, T]:
-    adapter = _adapter_for(type(tx))  # type: ignore[arg-type]
+    adapter = _adapter_for(tx.__class__)  # unlike type(), this sees through a monitoring proxy
     run, is_async = adapter(tx)
     if is_async:
         return _run_async(run, call, _AwaitCheck(call.name))

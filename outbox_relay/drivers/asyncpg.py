@@ -1,15 +1,13 @@
 from functools import partial
 from typing import Any
 
-import asyncpg
-
 from outbox_relay.drivers import contract
 from outbox_relay.drivers.contract import Binding, Parameters, Statement
 
 
 def bind(tx: Any) -> Binding:
-    if not isinstance(tx, asyncpg.Connection):  # a connection from a pool counts as one
-        raise contract.unsupported(type(tx))
+    if not hasattr(tx, "is_in_transaction"):  # asyncpg's isinstance check is blind to proxies
+        raise contract.unsupported(tx.__class__)
     return partial(_run, tx), True
 
 

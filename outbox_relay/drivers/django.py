@@ -7,7 +7,7 @@ from outbox_relay.drivers.contract import Binding, Parameters, Statement
 
 def bind(tx: Any) -> Binding:
     if getattr(tx, "vendor", None) != "postgresql":
-        raise contract.unsupported(type(tx))
+        raise contract.unsupported(tx.__class__)
     return partial(_run, tx), False
 
 

@@ -15,7 +15,7 @@ def bind(tx: Any) -> Binding:
         return partial(_run, conn), False
     if isinstance(conn, psycopg.AsyncConnection):
         return partial(_run_async, conn), True
-    raise contract.unsupported(type(tx))
+    raise contract.unsupported(tx.__class__)
 
 
 # A cursor of our own leaves the caller's results and row factory alone. Nothing is prepared,

@@ -1,27 +1,30 @@
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection
-from sqlalchemy.exc import InvalidRequestError
-from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy import Connection, MetaData, Table, update
+from sqlalchemy.exc import InvalidRequestError, UnboundExecutionError
+from sqlalchemy.orm import Session
 
 from outbox_relay.drivers import contract
 from outbox_relay.drivers.contract import Binding, Parameters, Statement
 
+# Never run. A session that routes reads to a replica is asked where it would send this.
+_A_WRITE = update(Table("events", MetaData(), schema="outbox"))
+
 
 def bind(tx: Any) -> Binding:
-    if isinstance(tx, Connection | Session | scoped_session):
-        return partial(_run, tx), False
-    # By their methods, since importing the async classes needs greenlet.
+    # Scoped and async kinds are known by their methods, since importing the latter needs greenlet.
     if hasattr(tx, "session_factory"):
-        tx = tx()
+        tx = tx.registry()
+    if isinstance(tx, Connection | Session):
+        return partial(_run, tx), False
     if hasattr(tx, "run_sync"):
         return partial(tx.run_sync, _run), True
-    raise contract.unsupported(type(tx))
+    raise contract.unsupported(tx.__class__)
 
 
 def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
-    conn = tx if isinstance(tx, Connection) else tx.connection()
+    conn = tx if isinstance(tx, Connection) else _write_connection(tx)
     if getattr(conn.connection.dbapi_connection, "autocommit", False):
         raise contract.not_in_transaction("use an isolation_level other than AUTOCOMMIT")
     if conn is not tx and tx.autoflush:
@@ -36,6 +39,22 @@ def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
         return conn.exec_driver_sql(sql, parameters).scalar_one()
     finally:
         driver.prepare_threshold = threshold
+
+
+def _write_connection(session: Session) -> Connection:
+    try:
+        return session.connection(bind_arguments={"clause": _A_WRITE})
+    except UnboundExecutionError:
+        # SQLAlchemy 2.0 keeps `binds` under a private name.
+        binds = vars(session).get("_Session__binds") or getattr(session, "binds", {})
+        if not (engines := set(binds.values())):
+            raise
+    if len(engines) > 1:
+        raise TypeError(
+            f"the session is bound to {len(engines)} engines. As tx, pass the connection to the "
+            'outbox\'s database: session.connection(bind_arguments={"mapper": YourModel})'
+        )
+    return session.connection(bind_arguments={"bind": engines.pop()})
 
 
 def _flush(session: Session) -> None:

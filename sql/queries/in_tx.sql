@@ -13,3 +13,6 @@ with added as (
     on conflict do nothing returning 1
 )
 select count(*)::text from added;
+
+-- name: nothing
+select;

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -18,6 +18,7 @@ import psycopg.rows
 import psycopg2.extras
 import pytest
 import sqlalchemy
+import wrapt
 from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as aio
 from yarl import URL
@@ -89,17 +90,21 @@ async def open_sqlalchemy(stack, url, autocommit, dialect, create_engine, make_t
     stack.push_async_callback(lambda: done(engine.dispose()))
     tx = await done(make_tx(engine))
     stack.push_async_callback(lambda: done(tx.close()))
-    return Driver(tx, lambda sql: tx.execute(sqlalchemy.text(sql)), tx.commit, tx.rollback)
+    is_connection = isinstance(tx, sqlalchemy.Connection | aio.AsyncConnection)
+    where = {} if is_connection else {"bind_arguments": {"mapper": Order}}
+    return Driver(tx, lambda sql: tx.execute(sqlalchemy.text(sql), **where), tx.commit, tx.rollback)
 
 
 SYNC_KINDS = {
     "connection": sqlalchemy.Engine.connect,
     "session": orm.Session,
+    "binds": lambda engine: orm.scoped_session(orm.sessionmaker(binds={Order: engine})),
     "scoped": lambda engine: orm.scoped_session(orm.sessionmaker(engine)),
 }
 ASYNC_KINDS = {
     "async-connection": aio.AsyncEngine.connect,
     "async-session": aio.AsyncSession,
+    "async-binds": lambda engine: aio.AsyncSession(binds={Order: engine}),
     "async-scoped": lambda e: aio.async_scoped_session(
         aio.async_sessionmaker(e), asyncio.current_task
     ),
@@ -138,6 +143,13 @@ def connect(request, monkeypatch):
     return opened
 
 
+def engine_for(outbox, dialect="psycopg", **options):
+    url = outbox.url.replace("postgresql:", f"postgresql+{dialect}:")
+    engine = sqlalchemy.create_engine(url, **options)
+    outbox.callback(engine.dispose)
+    return engine
+
+
 async def test_events_and_receipts_follow_the_transaction(outbox, connect):
     async with connect(outbox.url) as d:
         await done(emit_in_tx(d.tx, "first.statement", 1))
@@ -169,6 +181,44 @@ async def test_events_and_receipts_follow_the_transaction(outbox, connect):
     assert outbox.count("outbox.events") == 3
 
 
+async def test_a_tx_may_be_wrapped_by_a_monitoring_agent(outbox, connect):
+    async with connect(outbox.url) as d:
+        tx = wrapt.ObjectProxy(wrapt.ObjectProxy(d.tx))
+        await done(emit_in_tx(tx, "rolled.back", 0))
+        await done(d.rollback())
+        await done(emit_in_tx(tx, "a", 1))
+        await done(emit_many_in_tx(tx, [NewEvent("a", 2)]))
+        assert await done(receive_in_tx(tx, "me", 1)) is True
+        await done(d.commit())
+    assert [event.payload for event in committed(outbox.url)] == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [psycopg, psycopg2])
+def test_an_engines_own_connections_may_be_wrapped(outbox, kind):
+    engine = engine_for(outbox, kind.__name__)
+
+    @sqlalchemy.event.listens_for(engine, "connect")
+    def wrap(conn, record):
+        record.dbapi_connection = wrapt.ObjectProxy(conn)
+
+    with engine.begin() as conn:
+        emit_in_tx(conn, "a", 1)
+    assert outbox.count("outbox.events") == 1
+
+
+def test_psycopg2s_with_block_is_a_transaction_in_autocommit_too(outbox):
+    conn = outbox.enter_context(closing(psycopg2.connect(outbox.url)))
+    conn.autocommit = True
+    with conn:
+        emit_in_tx(conn, "rolled.back", 1)
+        conn.rollback()
+        emit_in_tx(conn, "kept", 1)
+        assert committed(outbox.url) == []
+    with pytest.raises(NotInTransaction, match="with conn:"):
+        emit_in_tx(conn, "outside", 1)
+    assert [event.type for event in committed(outbox.url)] == ["kept"]
+
+
 async def test_twenty_emits_through_pgbouncer(outbox, pgbouncer_url, connect):
     async with connect(pgbouncer_url) as one, connect(pgbouncer_url) as other:
         for number, d in enumerate([one, other] * 10):
@@ -196,8 +246,7 @@ class Order(orm.declarative_base()):
 
 
 def test_a_session_is_flushed_first_and_a_flush_hook_may_emit(outbox):
-    engine = sqlalchemy.create_engine(outbox.url.replace("postgresql:", "postgresql+psycopg:"))
-    outbox.callback(engine.dispose)
+    engine = engine_for(outbox)
     Order.metadata.create_all(engine)
     with orm.Session(engine) as session:
         sqlalchemy.event.listen(session, "after_flush", lambda *_: emit_in_tx(session, "hook", 1))
@@ -207,3 +256,30 @@ def test_a_session_is_flushed_first_and_a_flush_hook_may_emit(outbox):
         emit_in_tx(session, "flushed", 1)
         session.commit()
     assert [event.type for event in committed(outbox.url)] == ["unflushed", "hook", "flushed"]
+
+
+def test_a_session_with_several_engines_is_told_the_way_round(outbox):
+    binds = {
+        Order: engine_for(outbox),
+        sqlalchemy.Table("t", sqlalchemy.MetaData()): engine_for(outbox),
+    }
+    with orm.Session(binds=binds) as session:
+        with pytest.raises(TypeError, match=r"2 engines.*session.connection\(bind_arguments="):
+            emit_in_tx(session, "a", 1)
+        emit_in_tx(session.connection(bind_arguments={"mapper": Order}), "a", 2)
+        session.commit()
+    assert [event.payload for event in committed(outbox.url)] == [2]
+
+
+def test_a_session_that_reads_from_a_replica_emits_where_it_writes(outbox):
+    primary = engine_for(outbox)
+    replica = engine_for(outbox, execution_options={"postgresql_readonly": True})
+
+    class RoutingSession(orm.Session):  # as in SQLAlchemy's manual
+        def get_bind(self, mapper=None, clause=None):
+            writes = self._flushing or isinstance(clause, sqlalchemy.Update | sqlalchemy.Delete)
+            return primary if writes else replica
+
+    with RoutingSession() as session, session.begin():
+        emit_in_tx(session, "a", 1)
+    assert outbox.count("outbox.events") == 1
