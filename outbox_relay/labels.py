@@ -16,7 +16,7 @@ def label_text(name: str, value: Label, error: type[Exception] = InvalidInput) -
             text = str.__str__(value)
         else:
             text = int.__repr__(value) if isinstance(value, int) else str(value)
-        if 1 <= len(text.encode()) <= 255 and "\0" not in text:
+        if 1 <= len(text[:256].encode()) <= 255 and "\0" not in text:
             return text
     except ValueError:  # a lone surrogate, or thousands of digits
         pass

@@ -18,6 +18,7 @@ from outbox_relay.queries import load_queries
 _EMIT = Statement(load_queries("in_tx")["emit"])
 _EMIT_MANY = Statement(load_queries("in_tx")["emit_many"])
 _MOST_BATCH_BYTES = 256 * 1024 * 1024  # well within the gigabyte that Postgres allows a value
+_TOO_MANY = "the events come to over 256 MiB; split them between several calls"
 
 
 @overload
@@ -69,10 +70,15 @@ def emit_many_in_tx(
     tx: object, events: Iterable[NewEvent]
 ) -> list[UUID] | Coroutine[Any, Any, list[UUID]]:
     """Like `emit_in_tx` for each event in turn, in one statement. Returns their ids, in order."""
-    rows = [_to_row(place, event) for place, event in enumerate(events)]
+    rows, size = [], 0
+    for place, event in enumerate(events):
+        rows.append(row := _to_row(place, event))
+        size += len(row["payload"])
+        if size > _MOST_BATCH_BYTES:  # before the rest fill the memory
+            raise InvalidEvent(_TOO_MANY)
     document = json.dumps(rows, ensure_ascii=False, check_circular=False)
     if len(document) > _MOST_BATCH_BYTES:
-        raise InvalidEvent("the events come to over 256 MiB; split them between several calls")
+        raise InvalidEvent(_TOO_MANY)
     types = {row["type"] for row in rows}
     scope = partial(traced, (document,), types.pop() if len(types) == 1 else None, len(rows))
     return run_in_tx(tx, Call("emit_many_in_tx", _EMIT_MANY, scope, _to_ids))

@@ -192,6 +192,7 @@ def test_a_producer_loads_none_of_the_relays_dependencies():
     program = "import sys; from outbox_relay import emit_in_tx, verify; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     heavy = {"aiohttp", "psycopg", "pydantic", "msgspec", "cryptography", "opentelemetry", "click"}
+    heavy |= {"django", "sqlalchemy"}
     assert "outbox_relay" in loaded
     assert not loaded & heavy
 
