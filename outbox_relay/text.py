@@ -1,7 +1,10 @@
 """Keeps other people's text harmless on terminals and in the database."""
 
+import codecs
 import json
 import re
+from collections.abc import Iterator
+from itertools import chain
 
 from outbox_relay.errors import InvalidInput
 
@@ -19,9 +22,17 @@ def excerpt(text: str, limit: int = 1000) -> str:
 
 
 def decode_file(data: bytes, name: str) -> str:
+    return "".join(decode_pieces(iter([data]), name))
+
+
+def decode_pieces(pieces: Iterator[bytes], name: str) -> Iterator[str]:
     """UTF-8, or UTF-16 or UTF-32 as some editors and shells save it."""
+    first, line = next(pieces, b""), 1
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(first))()
     try:
-        return data.decode(json.detect_encoding(data))
+        for piece in chain([first], pieces, [b""]):
+            yield decoder.decode(piece, final=not piece)
+            line += piece.count(b"\n")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise InvalidInput(f"line {line} of {name} is not UTF-8; save it as UTF-8") from None

@@ -1,5 +1,6 @@
 """`emit`, `event`, `replay` and `erase`."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +19,6 @@ from outbox_relay.cli.output import (
     say,
     show,
 )
-from outbox_relay.text import decode_file
 
 _PAYLOAD_SHOWN = 2000
 _TIME_HELP = "2027-01-31T09:00Z, or 6h for six hours ago."
@@ -55,12 +55,10 @@ def emit(
         raise click.UsageError("give a PAYLOAD or --file, not both")
     settings = Settings()
     if payload not in (None, "-"):
-        data = os.fsencode(payload or "")
+        file = io.BytesIO(os.fsencode(payload or ""))
     elif not file and sys.stdin.isatty():
         raise click.UsageError("give a PAYLOAD, a --file, or JSON on standard input")
-    else:
-        data = (file or sys.stdin.buffer).read()
-    events = read_events(decode_file(data, "the input"), None if type == "-" else type, labels)
+    events = read_events(file or sys.stdin.buffer, None if type == "-" else type, labels)
     with progress("emitted") as report:
         ids = emit_all(settings, events, report)
     show(ids, as_json, lambda _: click.echo("\n".join(map(str, ids))))
