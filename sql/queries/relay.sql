@@ -97,27 +97,6 @@ select (select count(*) from outbox.pending where not held) + (select count(*) f
        count(*) filter (where fault is not null) as faulty
 from outbox.subscriptions;
 
--- name: listen
-listen outbox;
-
--- name: unlisten
-unlisten outbox;
-
--- name: echo
-select pg_notify('outbox', $1);
-
--- name: never_time_out
-set idle_session_timeout = 0;
-
--- name: time_out_if_silent
-set idle_session_timeout = '1min';
-
--- name: sleep
-select outbox.try_to_sleep();
-
--- name: wake
-select pg_advisory_unlock_all();
-
 -- name: begin_handler
 -- What the last handler has SET must not reach this one.
 set transaction isolation level read committed;
