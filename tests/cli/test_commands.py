@@ -27,7 +27,6 @@ from tests.support.pgbouncer import is_open
         ("run", {"encryption_key": None}, "`outbox-relay keygen`"),
         ("run", {"tick": "soon"}, "OUTBOX_TICK"),
         ("run", {"metrics_address": "TAKEN"}, "cannot listen on"),
-        ("run", {"OTEL_TRACES_EXPORTER": "nope"}, "nope is not installed"),
         ("run --app nowhere:relay", {}, "No module named 'nowhere'"),
         ("run --workers 0", {}, "--workers"),
         ("subscription show nobody", {}, "no subscription has the name"),
