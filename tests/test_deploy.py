@@ -52,3 +52,28 @@ def test_the_prometheus_files(command):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+PODS = {
+    document["metadata"]["name"]: document["spec"]["template"]["spec"]
+    for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
+    for document in yaml.safe_load_all(path.read_text())
+    if document["kind"] != "PodDisruptionBudget"
+}
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,  # more than the standard asks
+}
+
+
+@pytest.mark.parametrize("pod", PODS.values(), ids=PODS)
+def test_every_pod_meets_the_restricted_pod_security_standard(pod):
+    assert not pod.keys() & {"hostNetwork", "hostPID", "hostIPC"}
+    for volume in pod.get("volumes", []):
+        assert volume.keys() <= {"name", "emptyDir", "configMap", "secret", "projected"}
+    for container in pod["containers"] + pod.get("initContainers", []):
+        assert pod["securityContext"] | container["securityContext"] == RESTRICTED
+        assert not any("hostPort" in port for port in container.get("ports", []))

@@ -17,4 +17,7 @@ spec:
           image: outbox-relay:0.2.0
           command: [outbox-relay, migrate]
           envFrom: [{secretRef: {name: outbox-relay}}]
-          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
