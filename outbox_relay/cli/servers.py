@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from aiohttp import web
 from outbox_relay.cli.output import say
 from outbox_relay.errors import InvalidSignature
 from outbox_relay.jsonable import to_json
+from outbox_relay.loops import on_stop_signals
 from outbox_relay.receiver.verification import verify
 from outbox_relay.serving import serve
 from outbox_relay.settings import parse_address
@@ -75,8 +75,7 @@ async def _serve_until_signalled(
     app: web.Application, address: str, announce: Callable[[str], None]
 ) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    on_stop_signals(stop.set)
     async with serve(app, parse_address(address)) as url:
         announce(url)
         await stop.wait()

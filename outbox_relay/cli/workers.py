@@ -8,15 +8,14 @@ import pkgutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 import msgspec
-import uvloop
 
 from outbox_relay.cli.failure import explain
 from outbox_relay.errors import InvalidInput, OutboxError
+from outbox_relay.loops import on_stop_signals, run_in_new_loop
 from outbox_relay.relay import Relay
 from outbox_relay.settings import Settings
 from outbox_relay.telemetry.endpoint import serve_telemetry
@@ -56,20 +55,15 @@ def run_here(job: Job, parent: Connection | None = None) -> None:
         # What exists by now lives for good. Each request makes garbage, but few cycles.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        uvloop.run(_run(relay, job.drain, parent))
+        run_in_new_loop(_run(relay, job.drain, parent))
 
 
 async def _run(relay: Relay, drain: bool, parent: Connection | None) -> None:
-    _on_signals(relay.stop)
+    on_stop_signals(relay.stop)
     reporting = parent and asyncio.create_task(_keep_reporting(relay, parent))
     await relay.run(drain=drain, restart=False)  # restarting is the platform's job
     if reporting:
         reporting.cancel()
-
-
-def _on_signals(action: Callable[[], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, action)
 
 
 async def _keep_reporting(relay: Relay, parent: Connection) -> None:
@@ -120,7 +114,7 @@ class _Worker:
 
 def supervise(job: Job, count: int) -> None:
     configure_logging(job.log_level)
-    asyncio.run(_supervise(job, count, job.load_relay().settings))
+    run_in_new_loop(_supervise(job, count, job.load_relay().settings))
 
 
 async def _supervise(job: Job, count: int, settings: Settings) -> None:
@@ -134,7 +128,7 @@ async def _supervise(job: Job, count: int, settings: Settings) -> None:
         for worker in workers:
             worker.process.terminate()
 
-    _on_signals(stop)
+    on_stop_signals(stop)
     failed = None
     async with serve_telemetry(
         settings.metrics_address, settings.database_url, lambda: [w.report() for w in workers]

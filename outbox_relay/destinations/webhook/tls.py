@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import aiohttp
 from cryptography.hazmat.primitives import serialization
@@ -71,11 +72,11 @@ def _load_certificate(context: ssl.SSLContext, client: ClientCertificate) -> Non
         serialization.PrivateFormat.PKCS8,
         serialization.BestAvailableEncryption(password),
     )
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(locked_key + _ascii(client.cert_pem) + b"\n")
-        file.flush()
+    with tempfile.TemporaryDirectory() as directory:  # Windows cannot open an open temporary file
+        file = Path(directory, "client.pem")
+        file.write_bytes(locked_key + _ascii(client.cert_pem) + b"\n")
         try:
-            context.load_cert_chain(file.name, password=password)
+            context.load_cert_chain(file, password=password)
         except ssl.SSLError:
             raise CannotOpen("client_cert_pem is unreadable or does not match its key") from None
 
