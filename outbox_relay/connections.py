@@ -1,7 +1,6 @@
 """How this package's own connections to Postgres are made, and how their failures read."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,7 +43,10 @@ async def connect_async(url: str) -> psycopg.AsyncConnection[Any]:
 
 def cut_off(conn: psycopg.AsyncConnection[Any]) -> None:
     """Fails the statement under way, at once. Cancelling it would wait for a frozen server."""
-    with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(conn.fileno())) as copy:
+    with (
+        suppress(OSError, psycopg.Error),
+        socket.fromfd(conn.fileno(), socket.AF_INET, socket.SOCK_STREAM) as copy,
+    ):
         copy.shutdown(socket.SHUT_RDWR)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,12 @@ def run_in_new_loop(work: Coroutine[Any, Any, T]) -> T:
     import uvloop
 
     return uvloop.run(work)
+
+
+def run_on_thread(work: Coroutine[Any, Any, T]) -> T:
+    """Blocks until it is done. The caller's own thread may already run a loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run_in_new_loop, work).result()
 
 
 def on_stop_signals(action: Callable[[], None]) -> None:

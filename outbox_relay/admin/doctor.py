@@ -1,6 +1,5 @@
 """Finds what is wrong with an installation, and says how to mend it."""
 
-import asyncio
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from outbox_relay.destinations.webhook.addresses import refusal
 from outbox_relay.destinations.webhook.tls import load_identities
 from outbox_relay.errors import OutboxError
 from outbox_relay.listening import check_listening
+from outbox_relay.loops import run_on_thread
 from outbox_relay.queries import load_queries
 from outbox_relay.schema import installed_schema
 from outbox_relay.sealing import read_subscription
@@ -99,8 +99,7 @@ def _event_types(session: Session) -> Problems:
 def _listen(access: Access) -> Problems:
     url = access.settings.listen_url or access.settings.database_url
     try:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, check_listening(url)).result()
+        run_on_thread(check_listening(url))
     except psycopg.Error as error:
         yield (
             f"LISTEN is not working, so relays poll: {describe(error)}",

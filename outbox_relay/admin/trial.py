@@ -1,8 +1,6 @@
 """Sends a test event straight to an endpoint, the way a relay would."""
 
-import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from uuid import uuid4
 
@@ -11,6 +9,7 @@ from outbox_relay.destinations.webhook import open_webhook
 from outbox_relay.destinations.webhook.transport import Transport
 from outbox_relay.errors import InvalidInput
 from outbox_relay.jsonable import from_json
+from outbox_relay.loops import run_on_thread
 from outbox_relay.records import Delivery, Subscription
 from outbox_relay.sealing import read_subscription, subscription_defaults
 from outbox_relay.settings import Settings
@@ -27,8 +26,7 @@ def send_test_request(access: Access, session: Session, number: int) -> Row:
     subscription = read_subscription(row, access.keyring)
     if subscription.url.startswith("handler:"):
         raise InvalidInput("a handler runs only in its relay; emit an event to try it")
-    with ThreadPoolExecutor(1) as thread:  # the caller's thread may already run an event loop
-        return thread.submit(asyncio.run, _send(subscription, access.settings)).result()
+    return run_on_thread(_send(subscription, access.settings))
 
 
 async def _send(subscription: Subscription, settings: Settings) -> Row:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 from collections.abc import Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +13,7 @@ from uuid import UUID
 from outbox_relay.connections import connect
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
+from outbox_relay.loops import run_on_thread
 from outbox_relay.queries import load_queries
 from outbox_relay.relay import Relay
 from outbox_relay.schema import migrate
@@ -89,8 +89,7 @@ def deliver_until_idle(
         "encryption_key": os.environ.get("OUTBOX_ENCRYPTION_KEY") or _TEST_KEY,
     }
     run = (relay or Relay()).with_settings(**defaults | settings).run(drain=True)
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, asyncio.wait_for(run, timeout)).result()
+    run_on_thread(asyncio.wait_for(run, timeout))
 
 
 def _read(which: str) -> Call[list[EmittedEvent]]:
