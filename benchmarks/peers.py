@@ -16,7 +16,7 @@ import uvloop
 from pgqueuer import AsyncpgDriver, Queries, QueueManager
 from yarl import URL
 
-from outbox_relay.signing import new_secret, sign, signer
+from outbox_relay.subscriptions.signing import new_secret, sign, signer
 
 KEY = signer(new_secret())
 

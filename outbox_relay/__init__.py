@@ -39,9 +39,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from outbox_relay.admin import Admin
+    from outbox_relay.db.schema import migration_statements
     from outbox_relay.destinations.handler import Event
     from outbox_relay.relay import Relay
-    from outbox_relay.schema import migration_statements
     from outbox_relay.settings import Settings
 else:
     # Loaded on first use, so that a producer does not pay for the relay's dependencies.
@@ -50,7 +50,7 @@ else:
         "Event": "destinations.handler",
         "Relay": "relay",
         "Settings": "settings",
-        "migration_statements": "schema",
+        "migration_statements": "db.schema",
     }
 
     def __getattr__(name):

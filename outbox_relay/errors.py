@@ -21,5 +21,19 @@ class InvalidInput(OutboxError, ValueError):
     """A setting, a subscription or an operator's request was refused."""
 
 
+class NeedsConsent(InvalidInput):
+    """Refused until a keyword says that it is meant. Each front names that in its own way."""
+
+    def __init__(self, problem: str, keyword: str, purpose: str) -> None:
+        super().__init__(problem, keyword, purpose)
+
+    def worded(self, how: str) -> str:
+        problem, keyword, purpose = self.args
+        return f"{problem}; {how.format(keyword)} to {purpose}"
+
+    def __str__(self) -> str:
+        return self.worded("set {}")
+
+
 class NotFound(OutboxError, LookupError):
     """Nothing has that name or id."""

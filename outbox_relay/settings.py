@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from outbox_relay.errors import InvalidInput
-from outbox_relay.times import parse_duration
+from outbox_relay.values.times import parse_duration
 
 
 class Address(NamedTuple):

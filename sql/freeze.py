@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from outbox_relay.queries import SQL_DIRECTORY, load_queries
-from outbox_relay.schema import SCHEMA_VERSION, migration_directory, read_statements
+from outbox_relay.db.queries import SQL_DIRECTORY, load_queries
+from outbox_relay.db.schema import SCHEMA_VERSION, migration_directory, read_statements
 
 FROZEN = migration_directory(SCHEMA_VERSION) / "02_functions.sql"
 _SQL = load_queries("freezing")

@@ -7,10 +7,14 @@ PACKAGE = Path(__file__).parent.parent / "outbox_relay"
 LAYERS = [
     {"cli"},
     {"demo"},
-    {"console", "testing"},
+    {"web", "testing"},
     {"admin", "relay"},
     {"destinations", "producer", "receiver"},
-    {"drivers", "telemetry"},
+    {"drivers", "telemetry", "subscriptions"},
+    {"runtime"},
+    {"db"},
+    {"settings"},
+    {"values"},
 ]
 
 

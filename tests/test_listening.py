@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import psycopg
 import pytest
 
-from outbox_relay.listening import check_listening, listening
+from outbox_relay.db.listening import check_listening, listening
 from tests.support.pgbouncer import run_pgbouncer
 
 

@@ -9,7 +9,7 @@ import pytest
 from yarl import URL
 
 from outbox_relay import InvalidInput, emit_in_tx, migration_statements, receive_in_tx, verify
-from outbox_relay.schema import SCHEMA_VERSION
+from outbox_relay.db.schema import SCHEMA_VERSION
 from outbox_relay.testing import install_schema
 from tests.support.outbox import ROOT, Outbox, data_of, wait_until
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from outbox_relay import InvalidInput, Settings
-from outbox_relay.times import format_duration, parse_duration, parse_moment
+from outbox_relay.values.times import format_duration, parse_duration, parse_moment
 from tests.support.outbox import ROOT
 
 

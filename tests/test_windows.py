@@ -17,10 +17,10 @@ sys.modules |= dict.fromkeys(["uvloop", "fcntl", "grp", "pwd", "resource", "term
 del os.fork, os.geteuid, os.getuid, signal.SIGHUP, signal.SIGKILL
 del asyncio.SelectorEventLoop.add_signal_handler  # the base class raises NotImplementedError
 
-import outbox_relay.loops
+import outbox_relay.runtime.loops
 from outbox_relay.cli import main
 
-outbox_relay.loops._ON_WINDOWS = True
+outbox_relay.runtime.loops._ON_WINDOWS = True
 main()
 """
 

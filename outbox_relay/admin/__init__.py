@@ -4,14 +4,16 @@ from datetime import timedelta
 from typing import Any
 
 from outbox_relay.admin import maintenance, status
-from outbox_relay.admin.access import Access, Progress, Row
+from outbox_relay.admin.access import Access, Progress
 from outbox_relay.admin.dead_letters import DeadLetters
 from outbox_relay.admin.event_types import EventTypes
 from outbox_relay.admin.events import Events
+from outbox_relay.admin.records import Finding, HistoryStep, Status
 from outbox_relay.admin.subscriptions import Subscriptions
-from outbox_relay.labels import Label
+from outbox_relay.admin.tenant_subscriptions import TenantSubscriptions
 from outbox_relay.settings import Settings, resolve_settings
-from outbox_relay.times import parse_duration
+from outbox_relay.values.labels import Label
+from outbox_relay.values.times import parse_duration
 
 _ALL: Any = object()  # so that a `tenant` that is None by mistake never means everyone
 
@@ -29,20 +31,22 @@ class Admin:
         self._access = Access(self.settings)
         if tenant is not _ALL:
             self._access.narrow_to(tenant)
-        self.subscriptions = Subscriptions(self._access)
+        self.subscriptions = (Subscriptions if tenant is _ALL else TenantSubscriptions)(
+            self._access
+        )
         self.events = Events(self._access)
         self.event_types = EventTypes(self._access)
         self.dead_letters = DeadLetters(self._access)
 
-    def status(self) -> Row:
+    def status(self) -> Status:
         """Backlog, rates, relays, and each subscription's health, worst first."""
         return status.read_status(self._access)
 
-    def history(self, span: str | timedelta = "1h") -> list[Row]:
+    def history(self, span: str | timedelta = "1h") -> list[HistoryStep]:
         """Deliveries, failures and latency over the last `span`, in sixty steps."""
         return status.read_history(self._access, parse_duration(span))
 
-    def doctor(self, long_transaction: str | timedelta = "5m") -> list[Row]:
+    def doctor(self, long_transaction: str | timedelta = "5m") -> list[Finding]:
         """One finding a check: `check`, `ok`, `detail` and `mend`."""
         from outbox_relay.admin.doctor import examine
 

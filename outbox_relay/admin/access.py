@@ -10,14 +10,14 @@ from uuid import UUID
 import psycopg
 from psycopg.rows import dict_row
 
-from outbox_relay.connections import connect, describe
+from outbox_relay.db.connections import connect, describe
+from outbox_relay.db.queries import load_queries
+from outbox_relay.db.schema import installed_schema
 from outbox_relay.errors import InvalidInput, NotFound
-from outbox_relay.keyring import Keyring
-from outbox_relay.labels import Label, label_text
-from outbox_relay.queries import load_queries
-from outbox_relay.schema import installed_schema
 from outbox_relay.settings import Settings
-from outbox_relay.times import parse_moment
+from outbox_relay.subscriptions.keyring import Keyring
+from outbox_relay.values.labels import Label, label_text
+from outbox_relay.values.times import parse_moment
 
 Row: TypeAlias = dict[str, Any]
 Moment: TypeAlias = str | datetime | timedelta
@@ -29,13 +29,14 @@ class Session:
     def __init__(self, conn: psycopg.Connection[Any], scope: str | None) -> None:
         self.conn, self._scope = conn, scope
 
-    def rows(self, query: Any, **parameters: Any) -> list[Row]:
+    def rows(self, query: Any, **parameters: Any) -> list[Any]:
+        """Dicts, which the caller knows as one of the types in records.py."""
         cursor = self.conn.cursor(row_factory=dict_row)
         # In binary, results do not depend on settings such as IntervalStyle and DateStyle.
         cursor.execute(query, parameters | {"scope": self._scope}, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def row(self, query: Any, **parameters: Any) -> Row:
+    def row(self, query: Any, **parameters: Any) -> Any:
         return self.rows(query, **parameters)[0]
 
     def call(self, name: str, *parameters: Any) -> Sequence[Any]:
@@ -46,7 +47,8 @@ class Session:
     def find_subscription(self, reference: str | UUID) -> Row:
         """By id or by name."""
         wanted_id = as_uuid(reference)
-        found = self.rows(load_queries("subscriptions")["find"], id=wanted_id, name=str(reference))
+        query = load_queries("subscriptions")["find"]
+        found: list[Row] = self.rows(query, id=wanted_id, name=str(reference))
         if not found:
             raise NotFound(f"no subscription has the name or id {str(reference)!r}")
         # An operator's own subscription comes before its customers' of the same name.

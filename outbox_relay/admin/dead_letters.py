@@ -18,8 +18,9 @@ from outbox_relay.admin.access import (
     with_selection,
 )
 from outbox_relay.admin.events import Events
-from outbox_relay.errors import InvalidInput, NotFound
-from outbox_relay.records import UNREADABLE_PAYLOAD
+from outbox_relay.admin.records import DeadLetter, DeadLetterStory
+from outbox_relay.db.rows import UNREADABLE_PAYLOAD
+from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
 
 _SQL = with_selection("dead_letters")
 Ids = Sequence[int | str | UUID]
@@ -44,17 +45,17 @@ class DeadLetters:
         cursor: int | None = None,
         limit: int = 50,
         **filters: Unpack[Filters],
-    ) -> builtins.list[Row]:
+    ) -> builtins.list[DeadLetter]:
         """Newest first, with the replayed ones if asked. The next `cursor` is the last `id`."""
         with self._access.session() as session:
             selection = _selection(session, ids, **filters) | {"replayed": replayed}
             before = cursor or NO_CURSOR
             return session.rows(_SQL["list"], **selection, before=before, limit=page_size(limit))
 
-    def show(self, id: int | str | UUID) -> Row:
+    def show(self, id: int | str | UUID) -> DeadLetterStory:
         """The dead letter, with its event's story under `event`."""
         for letter in self.list([id], replayed=True, limit=1):
-            return letter | {"event": Events(self._access).story(letter["event_id"])}
+            return {**letter, "event": Events(self._access).story(letter["event_id"])}
         raise NotFound(f"no dead letter has the id {str(id)!r}")
 
     def replay(
@@ -91,7 +92,8 @@ class DeadLetters:
         filters: Filters,
     ) -> int:
         if not everything and ids is None and all(value is None for value in filters.values()):
-            raise InvalidInput("choose dead letters by id, subscription or time, or say --all")
+            problem = "no dead letters are chosen by id, subscription or time"
+            raise NeedsConsent(problem, "all", "choose every one")
         with self._access.session() as session:
             selection = _selection(session, ids, **filters)
             if action == "replay" and ids is None and not filters.get("error_code"):

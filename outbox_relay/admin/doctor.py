@@ -1,28 +1,23 @@
 """Finds what is wrong with an installation, and says how to mend it."""
 
-import socket
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 
 import psycopg
-from cryptography import x509
 
 from outbox_relay.admin.access import Access, Row, Session
+from outbox_relay.admin.records import Finding
 from outbox_relay.admin.trial import load_rows
-from outbox_relay.connections import describe
-from outbox_relay.destinations.webhook import parse_url
-from outbox_relay.destinations.webhook.addresses import refusal
-from outbox_relay.destinations.webhook.tls import load_identities
+from outbox_relay.db.connections import describe
+from outbox_relay.db.listening import check_listening
+from outbox_relay.db.queries import load_queries
+from outbox_relay.db.schema import installed_schema
+from outbox_relay.destinations import KINDS
 from outbox_relay.errors import OutboxError
-from outbox_relay.listening import check_listening
-from outbox_relay.loops import run_on_thread
-from outbox_relay.queries import load_queries
-from outbox_relay.schema import installed_schema
-from outbox_relay.sealing import read_subscription
+from outbox_relay.runtime.loops import run_on_thread
+from outbox_relay.subscriptions.loading import read_subscription
 
 _SQL = load_queries("health")
-_EXPIRY_WARNING = timedelta(days=30)
 _RULES = {  # of `outbox.violations`
     "no head": "keys are stuck, with no delivery that is due",
     "second head": "deliveries could overtake an earlier one of their key",
@@ -35,7 +30,7 @@ _RULES = {  # of `outbox.violations`
 Problems = Iterator[tuple[str, str]]  # what is wrong, and how to mend it
 
 
-def examine(access: Access, long_transaction: timedelta) -> list[Row]:
+def examine(access: Access, long_transaction: timedelta) -> list[Finding]:
     access.require_all_tenants("doctor")
     with access.session(check_schema=False) as session:
         findings = _findings("schema", _schema(session))
@@ -47,26 +42,26 @@ def examine(access: Access, long_transaction: timedelta) -> list[Row]:
         numbers = session.rows(load_queries("subscriptions")["numbers_to_check"])
         rows = load_rows(access, session, [row["number"] for row in numbers])
         checks = {
-            "listen": _listen(access),
-            "relays": _relays(session),
-            "queue": _queue(session),
-            "event types": _event_types(session),
-            "vacuum": _vacuum(session, long_transaction),
-            "notify queue": _notify_queue(session),
-            "secrets": _secrets(access, rows),
-            "addresses": _addresses(access, rows),
-            "certificates": _certificates(rows),
+            "listen": list(_listen(access)),
+            "relays": list(_relays(session)),
+            "queue": list(_queue(session)),
+            "event types": list(_event_types(session)),
+            "vacuum": list(_vacuum(session, long_transaction)),
+            "notify queue": list(_notify_queue(session)),
+            "secrets": list(_secrets(access, rows)),
         }
-        return findings + [row for name, found in checks.items() for row in _findings(name, found)]
+    for name, kind in KINDS.items():
+        for check in kind.checks:
+            checks.setdefault(check, [])
+        its_own = [read_subscription(row, None) for row in rows if row["kind"] == name]
+        for check, detail, mend in kind.examine(access.settings, its_own):
+            checks[check].append((detail, mend))
+    return findings + [row for name, found in checks.items() for row in _findings(name, found)]
 
 
-def _findings(check: str, problems: Problems) -> list[Row]:
-    failed = [{"check": check, "ok": False, "detail": what, "mend": how} for what, how in problems]
-    return failed or [{"check": check, "ok": True, "detail": None, "mend": None}]
-
-
-def _name(row: Row) -> str:
-    return str(row["name"] or row["id"])
+def _findings(check: str, problems: Iterable[tuple[str, str]]) -> list[Finding]:
+    failed = [Finding(check=check, ok=False, detail=what, mend=how) for what, how in problems]
+    return failed or [Finding(check=check, ok=True, detail=None, mend=None)]
 
 
 def _schema(session: Session) -> Problems:
@@ -83,7 +78,7 @@ def _queue(session: Session) -> Problems:
     for row in session.rows(_SQL["violations"]):
         yield (
             f"{_RULES.get(row['rule'], row['rule'])}: {row['count']}, from seq {row['first']} on",
-            "a running relay repairs this by itself; `outbox-relay run --drain` does it now",
+            "a running relay repairs this by itself",
         )
 
 
@@ -111,8 +106,8 @@ def _relays(session: Session) -> Problems:
     if not session.rows(_SQL["relays"]):
         yield "no relay is running", "start `outbox-relay run`"
         return
-    for row in session.rows(_SQL["unserved_handlers"]):
-        yield f"no running relay has the handler {row['name']}", "start `outbox-relay run --app`"
+    for row in session.rows(_SQL["unserved"]):
+        yield f"no running relay has {row['needs']}", "start a relay that has it"
 
 
 def _vacuum(session: Session, older_than: timedelta) -> Problems:
@@ -135,53 +130,9 @@ def _secrets(access: Access, rows: list[Row]) -> Problems:
         return
     for row in rows:
         try:
-            load_identities(read_subscription(row, access.keyring))
+            read_subscription(row, access.keyring)
         except OutboxError as error:
             yield (
-                f"{_name(row)}: {error}",
+                f"{row['name'] or row['id']}: {error}",
                 "restore the key, or set new secrets with `outbox-relay subscription update`",
             )
-
-
-def _addresses(access: Access, rows: list[Row]) -> Problems:
-    names_by_host: dict[str, list[str]] = {}
-    for row in rows:
-        try:
-            if row["url"].startswith("http"):
-                host = parse_url(row["url"]).raw_host or ""
-                names_by_host.setdefault(host, []).append(_name(row))
-        except OutboxError as error:
-            yield f"{_name(row)}: {error}", "correct the URL"
-    with ThreadPoolExecutor(32) as threads:
-        resolved = list(threads.map(_resolve, names_by_host))
-    for (host, names), addresses in zip(names_by_host.items(), resolved, strict=True):
-        who = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        refusals = [refusal(address, access.settings.allow_networks) for address in addresses]
-        if not addresses:
-            yield f"{who}: cannot resolve {host}", "correct the URL, or its DNS record"
-        elif all(refusals):
-            problem, _, mend = str(refusals[0]).partition("; ")
-            yield f"{who}: {problem}", mend
-
-
-def _resolve(host: str) -> list[str]:
-    try:
-        return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-    except (OSError, UnicodeError):
-        return []
-
-
-def _certificates(rows: list[Row]) -> Problems:
-    for row in rows:
-        for column in ("client_cert_pem", "ca_pem"):
-            try:
-                chain = x509.load_pem_x509_certificates((row[column] or "").encode())
-            except ValueError:
-                continue  # there is none, or the check of secrets has reported it
-            # A chain needs every link; a bundle of CAs needs any one.
-            ends = (max if column == "ca_pem" else min)(c.not_valid_after_utc for c in chain)
-            if ends < datetime.now(UTC) + _EXPIRY_WARNING:
-                yield (
-                    f"{_name(row)}: {column} is valid only until {ends:%Y-%m-%d}",
-                    "replace it with `outbox-relay subscription update`",
-                )

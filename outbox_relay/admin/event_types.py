@@ -5,10 +5,11 @@ from typing import Any
 
 from psycopg.types.json import Json
 
-from outbox_relay.admin.access import Access, Row, Session
-from outbox_relay.admin.fields import read_json
-from outbox_relay.errors import InvalidInput, NotFound
-from outbox_relay.queries import load_queries
+from outbox_relay.admin.access import Access, Session
+from outbox_relay.admin.records import EventType, SubscriptionName
+from outbox_relay.db.queries import load_queries
+from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
+from outbox_relay.subscriptions.reading import read_json
 
 _SQL = load_queries("event_types")
 _MOST_NAMED = 20
@@ -18,14 +19,14 @@ class EventTypes:
     def __init__(self, access: Access) -> None:
         self._access = access
 
-    def list(self) -> builtins.list[Row]:
+    def list(self) -> builtins.list[EventType]:
         """By name."""
         with self._access.session() as session:
             return session.rows(_SQL["list"])
 
     def publish(
         self, name: str, *, description: str | None = None, schema: Any = None, example: Any = None
-    ) -> Row:
+    ) -> EventType:
         """`name` may be a pattern such as `order.*`. Publishing it again changes what is given.
 
         `schema` and `example` are JSON values, or JSON text.
@@ -40,11 +41,12 @@ class EventTypes:
                 raise InvalidInput(
                     "name must be an event type or a pattern like order.*, and not under outbox."
                 )
-            return session.row(
+            published: EventType = session.row(
                 _SQL["publish"], name=name.strip(), description=description, **documents
             )
+            return published
 
-    def unpublish(self, name: str, *, force: bool = False) -> builtins.list[Row]:
+    def unpublish(self, name: str, *, force: bool = False) -> builtins.list[SubscriptionName]:
         """Returns the subscriptions that this cuts off, and wants `force` when there are any.
 
         What they have queued of that type is discarded, and so are its dead letters.
@@ -57,9 +59,7 @@ class EventTypes:
                 numbers = {row["subscription"] for row in session.rows(_SQL["unpublished_letters"])}
                 cut_off = session.rows(_SQL["cut_off"], name=name.strip(), with_letters=[*numbers])
                 if cut_off and not force:
-                    raise InvalidInput(
-                        f"this would cut off {_named(cut_off)}; use --force to go ahead"
-                    )
+                    raise NeedsConsent(f"this would cut off {_named(cut_off)}", "force", "go ahead")
             if cut_off:
                 _discard_unpublished(session)
             return cut_off
@@ -72,7 +72,7 @@ def _document(name: str, value: Any) -> Json | None:
         raise InvalidInput(f"{name}: {error}") from None
 
 
-def _named(subscriptions: list[Row]) -> str:
+def _named(subscriptions: list[SubscriptionName]) -> str:
     names = [f"{row['name'] or row['id']} of {row['tenant']}" for row in subscriptions]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -15,8 +15,9 @@ from outbox_relay.admin.access import (
     time_range,
     with_selection,
 )
-from outbox_relay.errors import InvalidInput, NotFound
-from outbox_relay.labels import Label, label_text
+from outbox_relay.admin.records import Attempt, Event, Story
+from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
+from outbox_relay.values.labels import Label, label_text
 
 _SQL = with_selection("events")
 
@@ -34,7 +35,7 @@ class Events:
         tenant: Label | None = None,
         cursor: int | None = None,
         limit: int = 50,
-    ) -> list[Row]:
+    ) -> list[Event]:
         """Newest first. `text` is an id, type, key, tenant or idempotency key.
 
         For the next page, pass the last row's `seq` as `cursor`.
@@ -43,7 +44,7 @@ class Events:
             labels = _labels(type, key, tenant)
             return _search(session, text or None, page_size(limit), cursor, broad=True, **labels)
 
-    def stories(self, reference: Label, *, limit: int = 20) -> list[Row]:
+    def stories(self, reference: Label, *, limit: int = 20) -> list[Story]:
         """All about the newest events with this id, key or idempotency key."""
         with self._access.session() as session:
             found = _search(session, str(reference), page_size(limit), None, broad=False)
@@ -54,7 +55,7 @@ class Events:
                 )
             return [_story(session, event) for event in found]
 
-    def story(self, event_id: str | UUID) -> Row:
+    def story(self, event_id: str | UUID) -> Story:
         """All about one event: its payload, deliveries and attempts, and why it waits."""
         if wanted := as_uuid(event_id):
             with self._access.session() as session:
@@ -83,7 +84,8 @@ class Events:
         """
         selection = _selection(ids, type, key, tenant, since, until)
         if not all and not any(value is not None for value in selection.values()):
-            raise InvalidInput("choose events by id, type, key, tenant or time, or say --all")
+            problem = "no events are chosen by id, type, key, tenant or time"
+            raise NeedsConsent(problem, "all", "choose every one")
         if self._access.scope is not None and subscription is None:
             raise InvalidInput("a tenant must name the subscription to replay to")
         with self._access.session() as session:
@@ -151,7 +153,7 @@ def _search(
     broad: bool,
     only_id: UUID | None = None,
     **labels: str | None,
-) -> list[Row]:
+) -> list[Event]:
     return session.rows(
         _SQL["search"],
         **_labels(None, None, None) | labels,
@@ -163,15 +165,16 @@ def _search(
     )
 
 
-def _story(session: Session, event: Row) -> Row:
+def _story(session: Session, event: Event) -> Story:
     details = session.rows(_SQL["details"], **event)
     if not details:
         raise NotFound(f"event {event['id']} has just been pruned or erased")
     deliveries = session.rows(_SQL["deliveries"], **event)
-    attempts: dict[UUID, list[Row]] = {}
+    attempts: dict[UUID, list[Attempt]] = {}
     for attempt in session.rows(_SQL["attempts"], **event):
         attempts.setdefault(attempt.pop("subscription_id"), []).append(attempt)
-    return event | {
+    return {
+        **event,
         "note": _note(event["status"], details[0]),
         "payload": details[0]["payload"],
         "deliveries": [d | {"history": attempts.get(d["subscription_id"], [])} for d in deliveries],

@@ -2,11 +2,12 @@
 
 from datetime import timedelta
 
-from outbox_relay import schema, sealing
 from outbox_relay.admin.access import Access, Progress
+from outbox_relay.db import schema
+from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import OutboxError
-from outbox_relay.keyring import CannotOpen
-from outbox_relay.queries import load_queries
+from outbox_relay.subscriptions import sealing
+from outbox_relay.subscriptions.keyring import CannotOpen
 
 
 def migrate(access: Access, inbox_only: bool) -> int:

@@ -1,45 +1,46 @@
 """How things stand, and how they have been going."""
 
 from datetime import timedelta
+from typing import Any, get_args
 
-from outbox_relay.admin.access import Access, Row
+from outbox_relay.admin.access import Access
+from outbox_relay.admin.records import Health, HistoryStep, Status, SubscriptionHealth
 from outbox_relay.admin.subscriptions import read_subscriptions
+from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput
-from outbox_relay.queries import load_queries
 
 _SQL = load_queries("health")
-_WORST_FIRST = ("stopped", "disabled", "circuit open", "failing", "paused", "healthy")
-_SHOWN = (
-    "id", "name", "url", "tenant", "health", "pending", "oldest_due_seconds", "dead_letters",
-    "consecutive_failures", "auto_disabled_reason", "fault",
-)  # fmt: skip
+_WORST_FIRST = get_args(Health)
 
 
-def read_status(access: Access) -> Row:
+def read_status(access: Access) -> Status:
     with access.session() as session:
-        subscriptions = sorted(read_subscriptions(session), key=_urgency)
-        ages = [row["oldest_due_seconds"] for row in subscriptions if row["active"]]
-        status: Row = {
-            "backlog": sum(row["pending"] for row in subscriptions),
-            "dead_letters": sum(row["dead_letters"] for row in subscriptions),
-        }
+        rows: list[Any] = read_subscriptions(session)
+        ages = [row["oldest_due_seconds"] for row in rows if row["active"]]
+        shown: list[Any] = [
+            {name: row[name] for name in SubscriptionHealth.__annotations__} for row in rows
+        ]
+        status = Status(
+            backlog=sum(row["pending"] for row in rows),
+            dead_letters=sum(row["dead_letters"] for row in rows),
+            oldest_due_seconds=None,
+            subscriptions=sorted(shown, key=_urgency),
+        )
         if access.scope is None:
             unrouted = session.row(_SQL["unrouted"])
             ages.append(unrouted["oldest_seconds"])
             status["backlog"] += unrouted["count"]
+            status["unrouted"], status["relays"] = unrouted["count"], session.rows(_SQL["relays"])
             status |= session.row(_SQL["rates"])
-            status |= {"unrouted": unrouted["count"], "relays": session.rows(_SQL["relays"])}
-    return status | {
-        "oldest_due_seconds": max(filter(None, ages), default=None),
-        "subscriptions": [{name: row[name] for name in _SHOWN} for row in subscriptions],
-    }
+    status["oldest_due_seconds"] = max(filter(None, ages), default=None)
+    return status
 
 
-def _urgency(row: Row) -> tuple[int, int, int]:
+def _urgency(row: SubscriptionHealth) -> tuple[int, int, int]:
     return _WORST_FIRST.index(row["health"]), -row["dead_letters"], -row["pending"]
 
 
-def read_history(access: Access, span: timedelta) -> list[Row]:
+def read_history(access: Access, span: timedelta) -> list[HistoryStep]:
     access.require_all_tenants("history")
     if not timedelta(minutes=10) <= span <= timedelta(days=1):
         raise InvalidInput("span must be between 10m and 24h")

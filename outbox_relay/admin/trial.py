@@ -1,18 +1,24 @@
 """Sends a test event straight to an endpoint, the way a relay would."""
 
 import time
+from contextlib import aclosing
 from datetime import UTC, datetime
 from uuid import uuid4
 
 from outbox_relay.admin.access import Access, Row, Session
-from outbox_relay.destinations.webhook import open_webhook
-from outbox_relay.destinations.webhook.transport import Transport
+from outbox_relay.admin.records import TestResult
+from outbox_relay.db.pool import Pools
+from outbox_relay.destinations import KINDS
+from outbox_relay.destinations.contract import Delivery, Resources
 from outbox_relay.errors import InvalidInput
-from outbox_relay.jsonable import from_json
-from outbox_relay.loops import run_on_thread
-from outbox_relay.records import Delivery, Subscription
-from outbox_relay.sealing import read_subscription, subscription_defaults
+from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import Settings
+from outbox_relay.subscriptions.loading import (
+    Subscription,
+    read_subscription,
+    subscription_defaults,
+)
+from outbox_relay.values.jsonable import from_json
 
 
 def load_rows(access: Access, session: Session, numbers: list[int]) -> list[Row]:
@@ -21,15 +27,17 @@ def load_rows(access: Access, session: Session, numbers: list[int]) -> list[Row]
     return [from_json(text) for _, text in found]
 
 
-def send_test_request(access: Access, session: Session, number: int) -> Row:
+def send_test_request(access: Access, session: Session, number: int) -> TestResult:
     (row,) = load_rows(access, session, [number])
     subscription = read_subscription(row, access.keyring)
-    if subscription.url.startswith("handler:"):
-        raise InvalidInput("a handler runs only in its relay; emit an event to try it")
+    if subscription.kind not in KINDS:
+        raise InvalidInput(f"this release cannot send to {subscription.kind}; upgrade it")
+    if reason := KINDS[subscription.kind].untestable:
+        raise InvalidInput(reason)
     return run_on_thread(_send(subscription, access.settings))
 
 
-async def _send(subscription: Subscription, settings: Settings) -> Row:
+async def _send(subscription: Subscription, settings: Settings) -> TestResult:
     delivery = Delivery(
         event_seq=0,
         subscription=subscription.number,
@@ -49,18 +57,16 @@ async def _send(subscription: Subscription, settings: Settings) -> Row:
         lost_leases=0,
         payload=b'{"test":true}',
     )
-    transport = Transport(settings)
-    try:
-        destination = await open_webhook(subscription, transport)
+    resources = Resources(settings, Pools(settings.database_url))
+    async with aclosing(KINDS[subscription.kind](resources)) as kind:
+        destination = await kind.open(subscription)
         started = time.monotonic()
-        answer = await destination.send([delivery], None)
-    finally:
-        await transport.aclose()
+        result = await destination.send([delivery], None)
     return {
-        "delivered": answer.error_code is None,
-        "status": answer.status,
+        "delivered": result.verdict == "done",
+        "status": result.status,
         "seconds": time.monotonic() - started,
-        "error_code": answer.error_code,
-        "error": answer.error,
-        "response": answer.response,
+        "error_code": result.error_code,
+        "error": result.error,
+        "response": result.response,
     }

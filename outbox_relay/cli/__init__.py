@@ -15,8 +15,8 @@ from outbox_relay.cli import (
     setup,
     subscriptions,
 )
-from outbox_relay.cli.failure import explain
-from outbox_relay.text import printable
+from outbox_relay.runtime.failure import explain
+from outbox_relay.values.text import printable
 from outbox_relay.version import VERSION
 
 

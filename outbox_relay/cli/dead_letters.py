@@ -46,7 +46,9 @@ def list_(ids: tuple[str, ...], as_json: bool, **filters: Any) -> None:
 
     def for_people(_: Any) -> None:
         columns = ["id", "event_id", "type", "subscription", "attempts", "error", "created_at"]
-        named = [r | {"subscription": r["subscription_name"] or r["subscription_id"]} for r in rows]
+        named = [
+            {**r, "subscription": r["subscription_name"] or r["subscription_id"]} for r in rows
+        ]
         extra = ["replayed_at"] if filters["replayed"] else []
         print_table(named, *columns, *extra, empty="No dead letters.")
         if len(rows) == filters["limit"]:

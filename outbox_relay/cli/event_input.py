@@ -12,7 +12,7 @@ from outbox_relay.errors import InvalidInput, OutboxError
 from outbox_relay.producer.emit import emit_many_in_tx
 from outbox_relay.producer.new_event import NewEvent
 from outbox_relay.settings import Settings
-from outbox_relay.times import parse_timestamp
+from outbox_relay.values.times import parse_timestamp
 
 _SLICE_EVENTS, _SLICE_BYTES = 1000, 16 * 1024 * 1024
 

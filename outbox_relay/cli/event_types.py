@@ -5,7 +5,7 @@ from typing import IO
 import click
 
 from outbox_relay.cli.output import admin, counted, json_option, print_table, show
-from outbox_relay.text import decode_file
+from outbox_relay.values.text import decode_file
 
 
 @click.group("event-type")

@@ -1,12 +1,15 @@
 """`status` and `doctor`."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from outbox_relay.cli.output import admin, cell, counted, json_option, print_table, say, show
-from outbox_relay.jsonable import to_json
+from outbox_relay.values.jsonable import to_json
+
+if TYPE_CHECKING:
+    from outbox_relay.admin.records import Status, SubscriptionHealth
 
 _MOST_ROWS = 30
 
@@ -30,7 +33,7 @@ def status(watch: bool, as_json: bool) -> None:
         time.sleep(2)
 
 
-def _print_status(status: dict[str, Any]) -> None:
+def _print_status(status: "Status") -> None:
     relays, subscriptions = status["relays"], status["subscriptions"]
     polling = sum(not relay["listening"] for relay in relays)
     running = f"{len(relays)} running" + (f", {polling} without LISTEN" if polling else "")
@@ -46,7 +49,7 @@ def _print_status(status: dict[str, Any]) -> None:
     say(f"Dead letters  {status['dead_letters']:,}")
     say("")
     rows = [
-        row | {"subscription": row["name"] or row["id"], "why": _why(row)}
+        {**row, "subscription": row["name"] or row["id"], "why": _why(row)}
         for row in subscriptions[:_MOST_ROWS]
     ]
     columns = ("subscription", "health", "pending", "oldest_due_seconds", "dead_letters", "why")
@@ -55,7 +58,7 @@ def _print_status(status: dict[str, Any]) -> None:
         say(f"… and {len(subscriptions) - _MOST_ROWS:,} more, none of them worse.")
 
 
-def _why(row: dict[str, Any]) -> str | None:
+def _why(row: "SubscriptionHealth") -> str | None:
     failures = row["consecutive_failures"]
     streak = f"{counted(failures, 'failure')} in a row" if failures else None
     return row["fault"] or row["auto_disabled_reason"] or streak

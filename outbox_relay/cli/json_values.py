@@ -7,7 +7,7 @@ from typing import IO
 
 from outbox_relay.errors import InvalidInput
 from outbox_relay.producer.payload import MOST_BYTES, SCANNER, TOO_LARGE
-from outbox_relay.text import decode_pieces
+from outbox_relay.values.text import decode_pieces
 
 _PIECE_BYTES = 1024 * 1024
 _LONGEST = MOST_BYTES + 64 * 1024  # characters: a payload, and the event around it

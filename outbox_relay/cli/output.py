@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox_relay.jsonable import to_json
-from outbox_relay.text import printable
-from outbox_relay.times import format_duration
+from outbox_relay.values.jsonable import to_json
+from outbox_relay.values.text import printable
+from outbox_relay.values.times import format_duration
 
 if TYPE_CHECKING:
     from rich.console import Console

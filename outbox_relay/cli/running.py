@@ -15,7 +15,7 @@ import click
 )
 def run(workers: int, drain: bool, app: str | None, log_level: str) -> None:
     """Deliver events, until SIGTERM or Ctrl-C."""
-    from outbox_relay.cli.workers import Job, run_here, supervise
+    from outbox_relay.relay.workers import Job, run_here, supervise
 
     job = Job(app, drain, log_level)
     if workers == 1:

@@ -5,19 +5,20 @@ import secrets
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import click
 from aiohttp import web
 
 from outbox_relay.cli.output import say
 from outbox_relay.errors import InvalidSignature
-from outbox_relay.jsonable import to_json
-from outbox_relay.loops import on_stop_signals
 from outbox_relay.receiver.verification import verify
-from outbox_relay.serving import serve
+from outbox_relay.runtime.loops import on_stop_signals
+from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import parse_address
-from outbox_relay.signing import new_secret, secret_key
+from outbox_relay.subscriptions.signing import new_secret, secret_key
 from outbox_relay.telemetry.logs import configure_logging
+from outbox_relay.values.jsonable import to_json
 
 
 def serve_listener(address: str, given_secret: str | None, status: int, as_json: bool) -> None:
@@ -46,12 +47,13 @@ def serve_listener(address: str, given_secret: str | None, status: int, as_json:
 
     app = web.Application(client_max_size=64 * 1024 * 1024)
     app.router.add_post("/{path:.*}", receive)
-    asyncio.run(_serve_until_signalled(app, address, announce))
+    asyncio.run(_serve_until_signalled(serve(app, parse_address(address)), announce))
 
 
 def serve_console(address: str) -> None:
     from outbox_relay.admin import Admin
-    from outbox_relay.console import make_app
+    from outbox_relay.web import console_app
+    from outbox_relay.web.server import serve_asgi
 
     configure_logging("info")
     admin = Admin()
@@ -68,14 +70,15 @@ def serve_console(address: str) -> None:
         else:
             say("Its token is shown only on a terminal; set OUTBOX_ADMIN_TOKEN to sign in.")
 
-    asyncio.run(_serve_until_signalled(make_app(admin, token), address, announce))
+    server = serve_asgi(console_app(admin, token), parse_address(address))
+    asyncio.run(_serve_until_signalled(server, announce))
 
 
 async def _serve_until_signalled(
-    app: web.Application, address: str, announce: Callable[[str], None]
+    server: AbstractAsyncContextManager[str], announce: Callable[[str], None]
 ) -> None:
     stop = asyncio.Event()
     on_stop_signals(stop.set)
-    async with serve(app, parse_address(address)) as url:
+    async with server as url:
         announce(url)
         await stop.wait()

@@ -22,7 +22,7 @@ def keygen() -> None:
 @json_option
 def migrate(print_sql: bool, from_version: int | None, inbox: bool, as_json: bool) -> None:
     """Install or upgrade the schema."""
-    from outbox_relay.schema import SCHEMA_VERSION, inbox_statements, migration_statements
+    from outbox_relay.db.schema import SCHEMA_VERSION, inbox_statements, migration_statements
 
     if print_sql:
         statements = inbox_statements() if inbox else migration_statements(from_version or 0)

@@ -15,13 +15,13 @@ from uuid import UUID
 import psycopg
 
 from outbox_relay.admin import Admin
-from outbox_relay.connections import connect
+from outbox_relay.db.connections import connect
+from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import OutboxError
 from outbox_relay.producer.emit import emit_in_tx
-from outbox_relay.queries import load_queries
 from outbox_relay.receiver.inbox import receive_in_tx
 from outbox_relay.receiver.verification import verify
-from outbox_relay.signing import new_secret
+from outbox_relay.subscriptions.signing import new_secret
 from outbox_relay.testing import RecordedRequest, RecordingReceiver, ThrowawayPostgres
 
 _SQL = load_queries("demo")

@@ -12,13 +12,13 @@ from typing import Any
 import click
 from aiohttp import web
 
-from outbox_relay.console import make_app
 from outbox_relay.demo.stage import Stage
 from outbox_relay.producer.emit import emit_many_in_tx
 from outbox_relay.producer.new_event import NewEvent
-from outbox_relay.serving import serve
 from outbox_relay.settings import Address
 from outbox_relay.testing import RecordedRequest
+from outbox_relay.web import console_app
+from outbox_relay.web.server import serve_asgi
 
 _TYPES = ["order.created", "order.paid", "order.shipped", "invoice.issued", "customer.updated"]
 _SUBSCRIPTIONS: dict[str, dict[str, Any]] = {
@@ -49,7 +49,7 @@ async def _serve(stage: Stage) -> None:
     token, stop = secrets.token_urlsafe(18), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serve(make_app(stage.admin, token), Address("127.0.0.1", 0)) as url:
+    async with serve_asgi(console_app(stage.admin, token), Address("127.0.0.1", 0)) as url:
         click.echo(f"The console is at {url}/#token={token}\nCtrl-C stops it and cleans up.")
         orders = count(1001)
         while not stop.is_set():

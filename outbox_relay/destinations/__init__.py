@@ -1,40 +1,26 @@
-"""Where deliveries go. A subscription's URL scheme chooses the kind."""
+"""Where deliveries go. `outbox.kind` in SQL names the kind that a subscription's URL stands for."""
 
-from collections.abc import Awaitable, Mapping
-from typing import Protocol
+from outbox_relay.destinations.contract import Destination, Kind, Resources
+from outbox_relay.destinations.handler import Handlers
+from outbox_relay.destinations.webhook import Webhooks
+from outbox_relay.subscriptions.loading import Subscription
 
-from outbox_relay.destinations.handler import Borrow, Handler, HandlerDestination
-from outbox_relay.destinations.webhook import open_webhook
-from outbox_relay.destinations.webhook.transport import Transport
-from outbox_relay.keyring import CannotOpen
-from outbox_relay.records import Answer, Delivery, Subscription, Trace
-from outbox_relay.settings import Settings
-
-
-class Destination(Protocol):
-    """One subscription's way out."""
-
-    host: str  # destinations with the same host share its slots
-    runs_user_code: bool  # which can kill the process
-
-    def prepare(self, deliveries: list[Delivery]) -> None:
-        """Does what it can ahead of `send`, for deliveries that have just been claimed."""
-
-    def send(self, batch: list[Delivery], trace: Trace | None) -> Awaitable[Answer]:
-        """Makes one request, within the subscription's time-out. A failure is an `Answer`."""
+KINDS: dict[str, type[Kind]] = {
+    "webhook": Webhooks,
+    "handler": Handlers,
+}
 
 
 class Destinations:
-    def __init__(self, settings: Settings, handlers: Mapping[str, Handler], borrow: Borrow) -> None:
-        self._transport, self._handlers, self._borrow = Transport(settings), handlers, borrow
+    """One of every kind."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._kinds = {name: kind(resources) for name, kind in KINDS.items()}
+        self.abilities = [ability for kind in self._kinds.values() for ability in kind.abilities]
 
     async def open(self, subscription: Subscription) -> Destination:
-        scheme, _, name = subscription.url.partition(":")
-        if scheme != "handler":
-            return await open_webhook(subscription, self._transport)
-        if name not in self._handlers:
-            raise CannotOpen(f"this relay has no handler named {name}")
-        return HandlerDestination(subscription, self._handlers[name], self._borrow)
+        return await self._kinds[subscription.kind].open(subscription)
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        for kind in self._kinds.values():
+            await kind.aclose()

@@ -4,10 +4,8 @@ import asyncio
 import json
 import logging
 import time
-import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -16,24 +14,31 @@ from uuid import UUID
 
 import msgspec
 import psycopg
+from opentelemetry.trace import SpanKind
 from psycopg import sql
 from psycopg.abc import QueryNoTemplate
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
-from outbox_relay import records
-from outbox_relay.connections import describe
-from outbox_relay.queries import load_queries
-from outbox_relay.records import Answer, Delivery, Outcome, Subscription, Trace
+from outbox_relay.db.connections import describe
+from outbox_relay.db.pool import Pool
+from outbox_relay.db.queries import load_queries
+from outbox_relay.db.rows import Outcome, Trace
+from outbox_relay.destinations.contract import Delivery, Destination, Kind, Resources, Result
+from outbox_relay.subscriptions.loading import Subscription
 from outbox_relay.telemetry.context import continued
-from outbox_relay.text import excerpt
+from outbox_relay.telemetry.logs import frames_of
+from outbox_relay.values.text import excerpt
 
 log = logging.getLogger(__name__)
 _SQL = load_queries("relay")
-_ACKNOWLEDGED = Answer(settled=True)
-_NOT_STARTED = Answer(postponed=True)
+_ACKNOWLEDGED = Result("done", settled=True)
+_NOT_STARTED = Result("postponed")
+_TIMED_OUT = Result(
+    "retry", error_code="HANDLER_TIMEOUT", error="the handler timed out", timed_out=True
+)
 _FREE_LOSSES = 3
-HANDLER_SLOTS = 10  # each takes a database connection
+_CONNECTIONS = 10
 
 
 @dataclass(frozen=True)
@@ -76,37 +81,51 @@ class HandlerCursor(psycopg.AsyncCursor[Any]):
 
 Connection: TypeAlias = psycopg.AsyncConnection[Any]
 Handler: TypeAlias = Callable[[Connection, Event], Awaitable[object]]
-Borrow: TypeAlias = Callable[[float], AbstractAsyncContextManager[Connection]]
 
 
-class HandlerDestination:
-    host = "handler"
-    runs_user_code = True
+class Handlers(Kind):
+    untestable = "a handler runs only in its relay; emit an event to try it"
 
-    def __init__(self, subscription: Subscription, handler: Handler, borrow: Borrow) -> None:
-        self._subscription, self._handler, self._borrow = subscription, handler, borrow
+    def __init__(self, resources: Resources) -> None:
+        self._by_url = {f"handler:{name}": handler for name, handler in resources.handlers.items()}
+        self._pool = resources.pools.add(0, _CONNECTIONS, HandlerConnection, autocommit=False)
+
+    @property
+    def abilities(self) -> list[str]:
+        return list(self._by_url)
+
+    async def open(self, subscription: Subscription) -> Destination:
+        handler = self._by_url[subscription.settings["url"]]
+        return HandlerDestination(subscription, handler, self._pool)
+
+
+class HandlerDestination(Destination):
+    host, host_slots, span_kind = "handler", _CONNECTIONS, SpanKind.CONSUMER
+
+    def __init__(self, subscription: Subscription, handler: Handler, pool: Pool) -> None:
+        self._subscription, self._handler, self._pool = subscription, handler, pool
         self._losses: Counter[int] = Counter()
         # The server ends the transaction, and frees its locks, even if this process freezes.
         limit = round(subscription.timeout * 1000) + 1000
         self._begin = sql.SQL(_SQL["begin_handler"]).format(milliseconds=limit).as_bytes()
 
-    def prepare(self, deliveries: list[Delivery]) -> None:
-        """A handler's work all needs its transaction."""
+    def may_crash(self, delivery: Delivery) -> bool:
+        return True
 
-    async def send(self, batch: list[Delivery], trace: Trace | None) -> Answer:
+    async def send(self, batch: list[Delivery], trace: Trace | None) -> Result:
         try:
-            async with self._borrow(self._subscription.timeout + 2) as conn:
+            async with self._pool.borrow(self._subscription.timeout + 2) as conn:
                 conn.row_factory, conn.cursor_factory = tuple_row, HandlerCursor
                 await conn.execute(self._begin)
-                answer = await self._handle(conn, batch[0], trace)
+                result = await self._handle(conn, batch[0], trace)
                 if not conn.closed and conn.info.transaction_status != TransactionStatus.IDLE:
                     await _end(conn, _SQL["abort_handler"])
-                return answer
+                return result
         except psycopg.OperationalError as error:
             log.warning("a handler has no connection, and will run later: %s", describe(error))
             return _NOT_STARTED  # the database's failure is not the handler's
 
-    async def _handle(self, conn: Connection, delivery: Delivery, trace: Trace | None) -> Answer:
+    async def _handle(self, conn: Connection, delivery: Delivery, trace: Trace | None) -> Result:
         started = time.monotonic()
         try:
             async with asyncio.timeout(self._subscription.timeout) as limit:
@@ -121,7 +140,7 @@ class HandlerDestination:
                 raise asyncio.CancelledError from None  # the relay has abandoned it
             if time.monotonic() - started >= self._subscription.timeout:
                 await conn.close()  # it may have been left in the middle of a statement
-                return Answer(error_code=records.HANDLER_TIMEOUT, error="the handler timed out")
+                return _TIMED_OUT
             if self._is_the_databases_failure(conn, error, delivery):
                 raise psycopg.OperationalError("the connection was lost") from error
             return _failure(error, delivery)
@@ -175,13 +194,12 @@ def _acknowledgement(delivery: Delivery, seconds: float, trace: Trace | None) ->
     return sql.SQL(_SQL["finish_handler"]).format(outcome=msgspec.json.encode(outcome).decode())
 
 
-def _failure(error: BaseException, delivery: Delivery) -> Answer:
+def _failure(error: BaseException, delivery: Delivery) -> Result:
     # An exception's message may quote the payload: it goes to the attempt log, not to this one.
-    frames = "".join(traceback.format_tb(error.__traceback__))
+    frames = frames_of(error)
     log.warning(
         "handler raised %s", type(error).__name__, extra={"event_id": delivery.id, "frames": frames}
     )
     message = describe(error) if isinstance(error, psycopg.Error) else str(error)
-    return Answer(
-        error_code=records.HANDLER_ERROR, error=excerpt(f"{type(error).__name__}: {message}")
-    )
+    said = excerpt(f"{type(error).__name__}: {message}")
+    return Result("retry", error_code="HANDLER_ERROR", error=said, summary="HANDLER_ERROR")

@@ -3,9 +3,9 @@ from typing import Any
 
 from psycopg2 import extensions
 
+from outbox_relay.db.queries import load_queries
 from outbox_relay.drivers import contract
 from outbox_relay.drivers.contract import Binding, Parameters, Statement
-from outbox_relay.queries import load_queries
 
 _NOTHING = load_queries("in_tx")["nothing"]
 

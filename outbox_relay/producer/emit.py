@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, overload
 from uuid import UUID
 
+from outbox_relay.db.queries import load_queries
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
 from outbox_relay.errors import InvalidEvent
-from outbox_relay.labels import Label
 from outbox_relay.producer.new_event import COLUMNS, NewEvent, to_columns
 from outbox_relay.producer.tracing import traced
-from outbox_relay.queries import load_queries
+from outbox_relay.values.labels import Label
 
 _EMIT = Statement(load_queries("in_tx")["emit"])
 _EMIT_MANY = Statement(load_queries("in_tx")["emit_many"])

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 
 from outbox_relay.errors import InvalidEvent
-from outbox_relay.labels import Label, label_text
 from outbox_relay.producer.payload import encode_payload
+from outbox_relay.values.labels import Label, label_text
 
 COLUMNS = ("type", "payload", "key", "tenant", "idempotency_key", "deliver_at")
 _TYPE = re.compile(r"[A-Za-z0-9_.:/-]{1,255}")

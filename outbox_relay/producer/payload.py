@@ -1,24 +1,21 @@
 """Turns a payload into the JSON text that is stored."""
 
 import json
-import re
 from collections.abc import Iterable
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate
 from typing import Any, NoReturn
 from uuid import UUID
 
 from outbox_relay.errors import InvalidEvent
 from outbox_relay.producer.bad_fields import describe_bad_field
 from outbox_relay.producer.rich_values import NOT_FINITE, simplify
+from outbox_relay.values.jsonable import MOST_DEPTH, is_too_deep
 
 MOST_BYTES = 8 * 1024 * 1024
 TOO_LARGE = "payload is over 8 MiB"
-_MOST_DEPTH = 200
-_TOO_DEEP = f"payload is nested over {_MOST_DEPTH} deep, or contains itself"
-_ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^"\[\]{}]++')
+_TOO_DEEP = f"payload is nested over {MOST_DEPTH} deep, or contains itself"
 _JSON_TEXT = (bytes, bytearray, memoryview)
 _SHORT = frozenset({int, float, bool, type(None), date, datetime, Decimal, UUID})
 
@@ -56,7 +53,7 @@ def _room_left(
 
     Every emit runs this, so the usual types come first. Rich values are kept in `simplified`.
     """
-    if depth > _MOST_DEPTH:
+    if depth > MOST_DEPTH:
         raise InvalidEvent(_TOO_DEEP)
     if room >= 0:
         for value in values:
@@ -95,14 +92,9 @@ def _checked_text(data: bytes | bytearray | memoryview) -> str:
         raise InvalidEvent("payload holds text that is not valid UTF-8") from None
     except ValueError as error:
         raise InvalidEvent(f"payload cannot be stored as JSON: {error}") from None
-    if text.count("[") + text.count("{") > _MOST_DEPTH and _depth(text) > _MOST_DEPTH:
+    if is_too_deep(text):
         raise InvalidEvent(_TOO_DEEP)
     return text
-
-
-def _depth(text: str) -> int:
-    brackets = _ALL_BUT_BRACKETS.sub("", text)
-    return max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -4,10 +4,10 @@ from collections.abc import Coroutine
 from contextlib import nullcontext
 from typing import Any, overload
 
+from outbox_relay.db.queries import load_queries
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
-from outbox_relay.labels import Label, label_text
-from outbox_relay.queries import load_queries
+from outbox_relay.values.labels import Label, label_text
 
 _RECEIVE = Statement(load_queries("in_tx")["receive"])
 

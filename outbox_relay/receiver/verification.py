@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from outbox_relay.errors import InvalidInput, InvalidSignature
-from outbox_relay.signing import sign, signer
+from outbox_relay.subscriptions.signing import sign, signer
 
 
 class Headers(Protocol):

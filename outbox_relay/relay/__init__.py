@@ -1,4 +1,4 @@
-"""The relay. An event goes through claimer.py, dispatcher.py, ledger.py and settler.py."""
+"""The relay. An event goes through claiming/, sending/ and settling/; engine.py wires them."""
 
 import inspect
 import re

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 import psycopg
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random
 
-from outbox_relay.connections import connect, describe
-from outbox_relay.destinations.handler import HANDLER_SLOTS, HandlerConnection
-from outbox_relay.queries import load_queries
-from outbox_relay.relay.pool import OUTAGE, Pool
-from outbox_relay.schema import Installed, installed_schema
+from outbox_relay.db.connections import connect, describe
+from outbox_relay.db.pool import OUTAGE, Pools
+from outbox_relay.db.queries import load_queries
+from outbox_relay.db.schema import Installed, installed_schema
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -25,10 +24,9 @@ class Database:
         self.outages = 0
         self._url = url
         self._schema: Installed | None = None
-        self._warm = Pool(url, 1, 1)  # for polls: always the same backend, whose plans are warm
-        self._for_the_rest = Pool(url, 1, 5)
-        self.for_handlers = Pool(url, 0, HANDLER_SLOTS, HandlerConnection, autocommit=False)
-        self.pools = (self._warm, self._for_the_rest, self.for_handlers)
+        self.pools = Pools(url)
+        self._warm = self.pools.add(1, 1)  # for polls: always one backend, whose plans are warm
+        self._for_the_rest = self.pools.add(1, 5)
 
     async def call(
         self, name: str, *parameters: Any, seconds: float = 10, warm: bool = False
@@ -67,7 +65,7 @@ class Database:
         before, self._schema = self._schema, found
         if before and before != found:
             log.info("the schema is now version %d", found.version)
-            await self._reconnect()  # a session's plans may name types that are gone
+            await self.pools.reconnect()  # a session's plans may name types that are gone
 
     async def outlast_outages(self, work: Callable[[], Awaitable[T]]) -> T:
         """Starts `work` again whenever the database fails it. Any other error is fatal."""
@@ -84,7 +82,7 @@ class Database:
                 log.warning("lost the database, retrying: %s", describe(error))
             self.reachable = False
             self.outages += 1
-            await self._reconnect()  # on a demoted server, one that only reads would never notice
+            await self.pools.reconnect()  # on a demoted server, a reader would never notice
             raise
 
     async def _across_migrations(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -99,11 +97,3 @@ class Database:
                 await self.check_schema()
                 if self._schema == schema:
                     raise
-
-    async def _reconnect(self) -> None:
-        for pool in self.pools:
-            await pool.reconnect()
-
-    def cut_off(self) -> None:
-        for pool in self.pools:
-            pool.cut_off()

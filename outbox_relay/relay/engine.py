@@ -2,33 +2,43 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
 from time import monotonic
 from typing import Any
 
 import psycopg
 
+from outbox_relay.db.pool import OUTAGE
+from outbox_relay.db.queries import load_queries
 from outbox_relay.destinations import Destinations
+from outbox_relay.destinations.contract import Resources
 from outbox_relay.destinations.handler import Handler
-from outbox_relay.keyring import Keyring
-from outbox_relay.queries import load_queries
-from outbox_relay.relay.auditor import Auditor
-from outbox_relay.relay.claimer import Claimer
+from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.claiming.claimer import Claimer
+from outbox_relay.relay.claiming.demand import Demand
+from outbox_relay.relay.claiming.listener import Listener
+from outbox_relay.relay.claiming.poll_loop import PollLoop
+from outbox_relay.relay.claiming.sweeper import Sweeper
 from outbox_relay.relay.database import Database
-from outbox_relay.relay.dispatcher import Dispatcher
+from outbox_relay.relay.identity import Identity
 from outbox_relay.relay.leases import LeaseKeeper
-from outbox_relay.relay.listener import Listener
-from outbox_relay.relay.opener import Opener
-from outbox_relay.relay.pacer import Pacer
-from outbox_relay.relay.pool import OUTAGE
-from outbox_relay.relay.settler import Settler
-from outbox_relay.relay.shared import Shared
-from outbox_relay.relay.sweeper import Sweeper
-from outbox_relay.relay.upkeep import Upkeep
-from outbox_relay.relay.waiting import until_true
-from outbox_relay.sealing import register_keys, seal_plain_rows
+from outbox_relay.relay.maintenance.auditor import Auditor
+from outbox_relay.relay.maintenance.heartbeat import Heartbeat
+from outbox_relay.relay.maintenance.housekeeper import Housekeeper
+from outbox_relay.relay.maintenance.pruner import Pruner
+from outbox_relay.relay.sending.dispatcher import Dispatcher
+from outbox_relay.relay.sending.loader import SubscriptionLoader
+from outbox_relay.relay.sending.quarantine import Quarantine
+from outbox_relay.relay.sending.queues import Queues
+from outbox_relay.relay.sending.sender import Sender
+from outbox_relay.relay.settling.outcome_buffer import OutcomeBuffer
+from outbox_relay.relay.settling.settler import Settler
+from outbox_relay.relay.tasks import Tasks
+from outbox_relay.runtime.waiting import until_true
 from outbox_relay.settings import Settings
+from outbox_relay.subscriptions.keyring import Keyring
+from outbox_relay.subscriptions.sealing import register_keys, seal_plain_rows
 from outbox_relay.telemetry.stats import Report, Stats
 
 log = logging.getLogger(__name__)
@@ -37,7 +47,7 @@ _STUCK_SECONDS = 30  # well over the deadline of a database call
 
 
 class Engine:
-    """One run of a relay."""
+    """One run of a relay. It ends when `stopping` is set, or when one of its parts fails."""
 
     def __init__(
         self,
@@ -46,129 +56,121 @@ class Engine:
         stats: Stats,
         stopping: asyncio.Event,
     ) -> None:
-        self._group = asyncio.TaskGroup()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._settings, self._stats, self._stopping = settings, stats, stopping
         self._started = False
-        self.stopping = stopping
+        self._keyring = keyring = Keyring(settings.encryption_keys())
+        self._database = database = Database(settings.database_url)
+        self._tasks = tasks = Tasks(database)
+        self._destinations = Destinations(Resources(settings, database.pools, handlers))
+        self._identity = me = Identity(list(handlers), self._destinations.abilities)
 
-        self._settings, self._database = settings, Database(settings.database_url)
-        keyring = Keyring(settings.encryption_keys())
-        shared = Shared(settings, list(handlers), keyring, self._database, self._spawn, stats)
-        self._shared = shared
-        self._destinations = Destinations(settings, handlers, self._database.for_handlers.borrow)
-        self._settler = settler = Settler(shared)
-        self._dispatcher = dispatcher = Dispatcher(shared, settler)
-        opener = Opener(shared, self._destinations, dispatcher)
-        self._sweeper = Sweeper(shared, opener, dispatcher)
-        self._leases = LeaseKeeper(shared, dispatcher, settler)
-        claimer = Claimer(shared, self._sweeper, opener, dispatcher, settler, self._leases)
-        self._listener = Listener(shared, self._look_around)
-        self._pacer = Pacer(shared, claimer, self._listener, dispatcher)
-        self._upkeep = Upkeep(shared, self._listener, self._sweeper)
-        self._auditor = Auditor(self._database, settings.tick.total_seconds())
+        # Where work is: still in Postgres, claimed, and finished but not yet written.
+        self._outcomes = outcomes = OutcomeBuffer()
+        self._queues = queues = Queues(settings, outcomes)
+        self._backlog = backlog = Backlog(queues.is_low)
+
+        sender = Sender(queues, outcomes, backlog, Quarantine(database))
+        self._dispatcher = dispatcher = Dispatcher(settings, queues, backlog, sender, tasks)
+        loader = SubscriptionLoader(
+            settings, database, keyring, self._destinations, queues, dispatcher, backlog, tasks
+        )
+        self._settler = Settler(settings, database, outcomes, queues, backlog, stats)
+        self._leases = LeaseKeeper(settings, database, me, queues, dispatcher, outcomes)
+
+        self._sweeper = Sweeper(settings, database, me, backlog, queues, loader)
+        self._listener = Listener(settings, me, backlog, self._look_around)
+        demand = Demand(settings, backlog, queues, outcomes)
+        claimer = Claimer(settings, database, me, backlog, demand, self._leases, loader, stats)
+        self._poll_loop = PollLoop(
+            settings, claimer, self._sweeper, self._listener, backlog, queues
+        )
+
+        self._heartbeat = Heartbeat(settings, database, me, stats, self._listener, self._sweeper)
+        self._housekeeper = Housekeeper(database, keyring)
+        self._auditor = Auditor(settings, database)
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Fails at once, and clearly, if the database or the keys are not right."""
         await self._database.check_schema()
         await self._database.in_thread(self._check_database)
-        async with AsyncExitStack() as stack:
-            for pool in self._database.pools:
-                await stack.enter_async_context(pool)
-            stack.push_async_callback(self._destinations.aclose)
+        async with self._database.pools, aclosing(self._destinations):
             yield
 
     def _check_database(self, conn: psycopg.Connection[Any]) -> None:
         conn.execute(load_queries("relay")["require_full_view"])
-        register_keys(conn, self._shared.keyring)
-        seal_plain_rows(conn, self._shared.keyring)
+        register_keys(conn, self._keyring)
+        seal_plain_rows(conn, self._keyring)
 
     async def serve(self, drain: bool) -> None:
-        """Runs until `stopping` is set. If any part dies, they all stop, and this raises."""
-        async with self._group:
-            claiming = self._spawn(self._keep_running(self._pacer.run))
+        """With `drain`, it stops by itself once nothing is due."""
+        async with self._tasks.group:
+            polling = self._tasks.keep_trying(self._poll_loop.run)
             for loop in (
                 self._settler.run,
                 self._sweeper.run,
-                self._auditor.run,
                 self._leases.keep_renewing,
                 self._leases.keep_watch,
-                self._upkeep.keep_beating,
-                self._upkeep.follow_subscriptions,
-                self._upkeep.keep_pruning,
                 self._listener.run,
                 self._listener.sweep_while_deaf,
-                *([self._wait_until_drained] if drain else []),
+                self._heartbeat.run,
+                self._housekeeper.run,
+                self._auditor.run,
+                Pruner(self._settings, self._database).run,
+                *([self._stop_when_drained] if drain else []),
             ):
-                self._spawn(self._keep_running(loop))
+                self._tasks.keep_trying(loop)
             self._started = True
-            log.info("relay started", extra={"relay_id": self._shared.relay_id})
+            log.info("relay started", extra={"relay_id": self._identity.id})
             try:
-                await self.stopping.wait()
-                await self._wind_down(claiming)
+                await self._stopping.wait()
+                await self._wind_down(polling)
             finally:
                 self._halt()
-        log.info("relay stopped", extra={"relay_id": self._shared.relay_id})
+        log.info("relay stopped", extra={"relay_id": self._identity.id})
 
     def report(self) -> Report:
-        silence = monotonic() - self._pacer.turned_at
+        silence = monotonic() - self._poll_loop.turned_at
+        is_running = not self._stopping.is_set()
         return Report(
-            self._shared.stats,
-            ready=self._started and self._database.reachable and not self.stopping.is_set(),
+            self._stats,
+            ready=is_running and self._started and self._database.reachable,
             listening=self._listener.listening,
-            stuck=silence > _STUCK_SECONDS + self._settings.tick.total_seconds()
-            and not self.stopping.is_set(),
+            stuck=is_running and silence > _STUCK_SECONDS + self._settings.tick.total_seconds(),
         )
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._group.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def _keep_running(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        try:
-            await self._database.outlast_outages(loop)
-        except asyncio.CancelledError:
-            if not (task := asyncio.current_task()) or not task.cancelling():
-                # Nobody asked for this, and a task group would let it pass in silence.
-                raise RuntimeError(f"{loop.__qualname__} was cancelled") from None
-            raise
-
     def _look_around(self) -> None:
-        self._sweeper.asked.set()
-        self._upkeep.asked.set()
+        self._sweeper.ask()
+        self._housekeeper.ask()
 
-    async def _wait_until_drained(self) -> None:
-        while not self.stopping.is_set():
+    async def _stop_when_drained(self) -> None:
+        while not self._stopping.is_set():
             await asyncio.sleep(0.02)
-            if not self._dispatcher.held and self._settler.is_idle:
-                served = self._shared.abilities, self._shared.lines.unusable()
-                is_drained = (await self._database.call("is_drained", *served))[0]
+            if not self._queues.count and self._settler.is_idle:
+                served = self._identity.abilities, self._backlog.suspended()
+                is_drained, *_ = await self._database.call("is_drained", *served)
                 if is_drained and not await self._auditor.audit():
-                    self.stopping.set()
+                    self._stopping.set()
 
-    async def _wind_down(self, claiming: asyncio.Task[None]) -> None:
+    async def _wind_down(self, polling: asyncio.Task[None]) -> None:
         """Requests in flight finish and are settled. Unsent claims are released."""
-        dispatcher, settler = self._dispatcher, self._settler
-        dispatcher.close()
-        self._shared.lines.wake.set()
-        timeouts = [line.opened.subscription.timeout for line in dispatcher.holding if line.opened]
-        grace = max(self._settings.total_timeout.total_seconds(), min(60, max(timeouts, default=0)))
-        finished = await until_true(lambda: not dispatcher.senders, grace + 1)
-        cutter = asyncio.get_running_loop().call_later(_SETTLE_SECONDS + 1, self._database.cut_off)
-        if await until_true(lambda: claiming.done() and not settler.unsettled, _SETTLE_SECONDS):
-            await until_true(lambda: settler.is_idle, 0.2)
+        self._poll_loop.stop()
+        self._dispatcher.close()
+        longest = min(60, self._queues.longest_timeout())
+        grace = max(self._settings.total_timeout.total_seconds(), longest)
+        finished = await until_true(lambda: not self._dispatcher.in_flight, grace + 1)
+        loop = asyncio.get_running_loop()
+        cutter = loop.call_later(_SETTLE_SECONDS + 1, self._database.pools.cut_off)
+        if await until_true(lambda: polling.done() and not self._outcomes.count, _SETTLE_SECONDS):
+            await until_true(lambda: self._settler.is_idle, 0.2)
             with suppress(*OUTAGE):
-                await self._upkeep.beat()
-                await self._database.call("sign_off", self._shared.relay_id, finished, seconds=1)
+                await self._heartbeat.sign_off(finished)
         cutter.cancel()
 
     def _halt(self) -> None:
-        self._dispatcher.closed = True
-        self._database.cut_off()
+        self._poll_loop.stop()
+        self._dispatcher.close()
+        self._database.pools.cut_off()
         self._listener.close()
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:  # libraries and handlers can swallow a cancellation
+        if self._tasks.cancel():  # libraries and handlers can swallow a cancellation
             asyncio.get_running_loop().call_later(0.2, self._halt)

@@ -3,34 +3,48 @@
 import asyncio
 import random
 from time import monotonic
+from typing import Any
 
 from msgspec import json
 
-from outbox_relay.records import Delivery
-from outbox_relay.relay.dispatcher import Dispatcher
-from outbox_relay.relay.settler import Settler
-from outbox_relay.relay.shared import Shared
+from outbox_relay.destinations.contract import Delivery
+from outbox_relay.relay.database import Database
+from outbox_relay.relay.identity import Identity
+from outbox_relay.relay.sending.dispatcher import Dispatcher
+from outbox_relay.relay.sending.queues import Queues
+from outbox_relay.relay.settling.outcome_buffer import OutcomeBuffer
+from outbox_relay.settings import Settings
 
-LEASE_SHARE = 0.9  # of a lease may be used; the rest is a margin for abandoning a request
+_USABLE = 0.9  # of a lease; the rest is a margin for abandoning a request
 
 
 class LeaseKeeper:
-    def __init__(self, shared: Shared, dispatcher: Dispatcher, settler: Settler) -> None:
-        self._id, self._database = shared.relay_id, shared.database
-        self._dispatcher, self._settler = dispatcher, settler
-        self._duration = shared.settings.lease
-        self._lease = self._duration.total_seconds()
-        # Which tokens it may hold. A poll is told, since the database's clock can end leases early.
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        identity: Identity,
+        queues: Queues,
+        dispatcher: Dispatcher,
+        outcomes: OutcomeBuffer,
+    ) -> None:
+        self._database, self._id = database, identity.id
+        self._queues, self._dispatcher, self._outcomes = queues, dispatcher, outcomes
+        self._duration, self._lease = settings.lease, settings.lease.total_seconds()
         self._token = random.getrandbits(62)
-        self.held_since: int | None = None
-        self.held_tokens: list[int] = []
+        # The tokens that it held when it last looked, and the first that it has claimed with since.
+        self._held: list[int] = []
+        self._held_since: int | None = None
 
-    def next_token(self) -> int:
+    def next_tokens(self) -> dict[str, Any]:
+        """A poll's token, and the earlier ones whose deliveries that poll must leave alone."""
         self._token += 1
-        return self._token
+        return {"token": self._token, "held": self._held, "held_since": self._held_since}
 
-    def note_claim(self, token: int) -> None:
-        self.held_since = min(token, self.held_since or token)
+    def note_claim(self, token: int, started: float) -> float:
+        """Returns the deadline of the deliveries that a poll has leased."""
+        self._held_since = min(token, self._held_since or token)
+        return started + self._lease * _USABLE
 
     async def keep_renewing(self) -> None:
         while True:
@@ -38,9 +52,8 @@ class LeaseKeeper:
             await asyncio.sleep(self._lease / 10)
 
     async def _renew(self) -> None:
-        started = monotonic()
-        held = self._held()
-        self.held_since, self.held_tokens = None, list({delivery.lease for delivery in held})
+        started, held = monotonic(), self._all_held()
+        self._held, self._held_since = list({delivery.lease for delivery in held}), None
         # Most deliveries are settled long before their first renewal.
         ageing = [d for d in held if started < d.deadline < started + self._lease * 0.7]
         if not ageing:
@@ -50,27 +63,22 @@ class LeaseKeeper:
             "renew", self._id, self._duration, leases, seconds=max(1, self._lease / 4)
         )
         for place in renewed:
-            ageing[place].deadline = started + self._lease * LEASE_SHARE
+            ageing[place].deadline = started + self._lease * _USABLE
 
-    def _held(self) -> list[Delivery]:
+    def _all_held(self) -> list[Delivery]:
         groups = [
-            self._settler.unsettled,
-            *self._dispatcher.senders.values(),
-            *(line.queue for line in self._dispatcher.holding),
+            *(queue.waiting for queue in self._queues.busy),
+            *self._dispatcher.in_flight.values(),
+            self._outcomes.deliveries(),
         ]
         return [delivery for group in groups for delivery in group]
 
     async def keep_watch(self) -> None:
         """Needs no database, since it matters most when that is away."""
         while True:
-            await asyncio.sleep(self._lease * (1 - LEASE_SHARE) / 2)
+            await asyncio.sleep(self._lease * (1 - _USABLE) / 2)
             now = monotonic()
-            for sender, batch in self._dispatcher.senders.items():
+            for task, batch in self._dispatcher.in_flight.items():
                 if any(delivery.deadline < now for delivery in batch):
-                    sender.cancel()
-            for line in list(self._dispatcher.holding):
-                # An endpoint that has slowed down should not keep work from other relays.
-                if line.is_hoarding(now):
-                    line.answering = False
-                    self._dispatcher.give_back(line)
-            self._dispatcher.start_senders()
+                    task.cancel()
+            self._dispatcher.give_back_hoards(now)

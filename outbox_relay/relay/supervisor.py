@@ -7,7 +7,7 @@ from time import monotonic
 
 from outbox_relay.destinations.handler import Handler
 from outbox_relay.relay.engine import Engine
-from outbox_relay.relay.waiting import until_set
+from outbox_relay.runtime.waiting import until_set
 from outbox_relay.settings import Settings
 from outbox_relay.telemetry.endpoint import serve_telemetry
 from outbox_relay.telemetry.stats import Report, Stats

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext, TraceFlags, TraceState
 
-from outbox_relay.records import Trace
+from outbox_relay.db.rows import Trace
 
 
 def to_trace(span: SpanContext) -> Trace | None:

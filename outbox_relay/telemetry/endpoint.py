@@ -9,9 +9,9 @@ import psycopg
 from aiohttp import web
 from psycopg.rows import dict_row
 
-from outbox_relay.connections import connect_async, cut_off_after
-from outbox_relay.queries import load_queries
-from outbox_relay.serving import serve
+from outbox_relay.db.connections import connect_async, cut_off_after
+from outbox_relay.db.queries import load_queries
+from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import Address
 from outbox_relay.telemetry.metrics import Metrics
 from outbox_relay.telemetry.stats import Report

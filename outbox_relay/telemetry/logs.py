@@ -3,10 +3,11 @@
 import json
 import logging
 import sys
+import traceback
 from datetime import UTC, datetime
 from typing import Any
 
-from outbox_relay.text import printable
+from outbox_relay.values.text import printable
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 
@@ -18,6 +19,11 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("outbox_relay").setLevel(level.upper())
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # the relay reports outages itself
+
+
+def frames_of(error: BaseException) -> str:
+    """Where it was raised, without its message."""
+    return "".join(traceback.format_tb(error.__traceback__))
 
 
 class _Formatter(logging.Formatter):

@@ -10,8 +10,8 @@ from typing import Any
 
 from opentelemetry import trace
 
+from outbox_relay.db.rows import Trace
 from outbox_relay.errors import InvalidInput
-from outbox_relay.records import Trace
 from outbox_relay.telemetry.context import to_context
 from outbox_relay.version import VERSION
 
@@ -93,7 +93,7 @@ def _installed() -> EntryPoints:
 
 
 def _is_installed(name: str) -> bool:
-    return name in _installed().names
+    return name == "otlp" or name in _installed().names  # that one is whichever protocol is set
 
 
 def _make_provider() -> Any:
@@ -131,4 +131,6 @@ def _exporter(name: str) -> Any:
         if (protocol := protocol or "http/protobuf") not in _OTLP:
             raise InvalidInput("the protocol must be grpc or http/protobuf")
         name = _OTLP[protocol]
+        if not _is_installed(name):
+            raise InvalidInput("exporting over gRPC needs outbox-relay's `grpc` extra")
     return _installed()[name].load()()

@@ -4,8 +4,6 @@ from bisect import bisect_left
 
 from msgspec import Struct, field
 
-from outbox_relay.records import TIMEOUTS, Answer, Delivery
-
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60, 600, 3600)
 BYTES = (256, 1024, 4096, 16384, 65536, 262144, 1048576, 8388608)
 MOST_SUBSCRIBERS = 100  # the rest share one label, so the number of series is bounded
@@ -44,19 +42,20 @@ class Stats(Struct):
             self.payload_bytes.setdefault(subscription_id, Histogram.over(BYTES))
         return subscription_id
 
-    def count_request(self, subscriber: str, seconds: float, answer: Answer) -> None:
+    def count_request(
+        self, subscriber: str, seconds: float, timed_out: bool, tls_reason: str | None
+    ) -> None:
         self.duration.observe(seconds)
-        if answer.error_code:
-            self.timeouts += answer.error_code in TIMEOUTS
-            if answer.tls_reason:
-                series = subscriber, answer.tls_reason
-                self.mtls_failures[series] = self.mtls_failures.get(series, 0) + 1
+        self.timeouts += timed_out
+        if tls_reason:
+            series = subscriber, tls_reason
+            self.mtls_failures[series] = self.mtls_failures.get(series, 0) + 1
 
-    def count_outcome(self, subscriber: str, delivery: Delivery, verdict: str, now: float) -> None:
+    def count_outcome(self, subscriber: str, verdict: str, size: int, age: float) -> None:
         self.outcomes["retry" if verdict == "split" else verdict] += 1
-        self.payload_bytes[subscriber].observe(delivery.size)
+        self.payload_bytes[subscriber].observe(size)
         if verdict == "delivered":
-            self.latency.observe(delivery.age + now - delivery.claimed_at)
+            self.latency.observe(age)
 
 
 class Report(Struct):

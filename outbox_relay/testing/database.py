@@ -10,13 +10,13 @@ from datetime import datetime
 from typing import Any, overload
 from uuid import UUID
 
-from outbox_relay.connections import connect
+from outbox_relay.db.connections import connect
+from outbox_relay.db.queries import load_queries
+from outbox_relay.db.schema import migrate
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
-from outbox_relay.loops import run_on_thread
-from outbox_relay.queries import load_queries
 from outbox_relay.relay import Relay
-from outbox_relay.schema import migrate
+from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import parse_database_url
 
 _SQL = load_queries("testing")

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 from aiohttp import web
 
-from outbox_relay.serving import serve
+from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import Address
 
 

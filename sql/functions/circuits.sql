@@ -7,7 +7,7 @@ create type outbox.health as (
     succeeded boolean,
     failures integer, -- since the last success
     several_failed boolean, -- those were of more than one event
-    gone boolean,
+    gone text, -- why the destination wants no more
     -- Of the last answer. Without a lease, it has been found to stand already.
     event_seq bigint,
     lease bigint,
@@ -21,7 +21,8 @@ as $$
 begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
-        where (select version = h.version and (h.failures > 0 or h.gone or consecutive_failures > 0 or probe_at is not null)
+        where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
+                                               or h.gone is not null or probe_at is not null)
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -116,9 +117,7 @@ begin
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
 
-    if h.gone then
-        reason := 'the endpoint answered 410 Gone';
-    end if;
+    reason := coalesce(h.gone, reason);
     if reason is not null and s.active then
         update outbox.subscriptions set active = false, auto_disabled_at = now(), auto_disabled_reason = reason
         where number = s.number;

@@ -67,7 +67,8 @@ begin
         lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
                  from outbox.attempt_log
                  where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
-        where earlier.handled is not true
+        where (earlier.handled and (select outbox.kind(url) = 'handler' from outbox.subscriptions
+                                    where number = m.subscription)) is not true
     );
 end $$;
 

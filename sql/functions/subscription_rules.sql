@@ -25,8 +25,6 @@ return length(name) <= 255 and name ~ '^([A-Za-z0-9_.:/-]+([.][*])?|[*])$';
 create function outbox.subscription_problem(s outbox.subscriptions) returns text
 language plpgsql as $$
 declare
-    header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
-    prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
     empty_column constant text := (
         select min(key) from jsonb_each(to_jsonb(s)) where value = 'null' and key in (
             'id', 'url', 'active', 'envelope', 'ordered', 'hold_on_dead_letter', 'batch_size',
@@ -37,16 +35,10 @@ declare
 begin
     return case
     when empty_column is not null then empty_column || ' is required'
-    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
-        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
-        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
-    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
-        then 'the port of url must be 1 to 65535'
     when octet_length(s.name) not between 1 and 255 then 'name must be 1 to 255 bytes'
     when octet_length(s.tenant) not between 1 and 255 then 'tenant must be 1 to 255 bytes'
     when length(s.description) > 4096 then 'description must be at most 4096 characters'
-    when s.self_service and (coalesce(s.tenant, '*') = '*' or not starts_with(s.url, 'http'))
-        then 'self_service needs an HTTP url, and a tenant other than *'
+    when s.self_service and coalesce(s.tenant, '*') = '*' then 'self_service needs a tenant other than *'
     when cardinality(s.event_types) = 0 then 'event_types must not be empty; leave it out to get all types'
     when exists (select from unnest(s.event_types) t where outbox.is_pattern(t) is not true)
         then 'event_types must be exact names, or patterns like order.*'
@@ -56,23 +48,7 @@ begin
         then 'a secret that starts with whsec_ must go on in padded base64'
     when s.envelope not in ('standard', 'event', 'raw') then 'envelope must be standard, event or raw'
     when s.body_signature not in ('hex', 'sha256') then 'body_signature must be hex or sha256'
-    when s.header_prefix !~ header_name or prefix = 'webhook'
-        then 'header_prefix must be a header name such as X-Webhook, other than webhook'
-    when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
-    when exists (select from jsonb_each(s.headers) h where h.key !~ header_name)
-        then 'headers has a name that HTTP does not allow'
-    when exists (select from jsonb_each(s.headers) h
-                 where jsonb_typeof(h.value) <> 'string' or h.value #>> '{}' ~ E'[\\x01-\\x08\\x0a-\\x1f\\x7f]')
-        then 'the values of headers must be strings with no line breaks or control characters'
-    when exists (select from jsonb_object_keys(s.headers) h where lower(h) in (
-            'webhook-id', 'webhook-timestamp', 'webhook-signature', 'webhook-attempt',
-            prefix || '-signature', prefix || '-delivery-id', prefix || '-timestamp',
-            prefix || '-attempt', prefix || '-event', 'traceparent', 'tracestate',
-            'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
-        then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
     when s.batch_size not between 1 and 1000 then 'batch_size must be 1 to 1000'
-    when s.batch_size > 1 and (s.envelope <> 'standard' or starts_with(s.url, 'handler'))
-        then 'batch_size over 1 needs an HTTP url and the standard envelope'
     when s.timeout not between '1 ms' and '1 day' then 'timeout must be between 1 ms and a day'
     when s.max_attempts < 1 then 'max_attempts must be 1 or more'
     when cardinality(s.retry_schedule) = 0
@@ -80,18 +56,7 @@ begin
         then 'retry_schedule must list one or more waits, each between 0 and a year'
     when s.rate_limit not between 0.0001 and 1000000 then 'rate_limit must be between 0.0001 and 1000000 a second'
     when s.max_in_flight < 1 then 'max_in_flight must be 1 or more'
-    when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
-        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
-    when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
-        then 'a private key is never stored; point client_key_ref at it'
-    when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
-    when s.ca_pem !~ '-----BEGIN CERTIFICATE-----' then 'ca_pem must be a PEM certificate'
-    when (s.client_cert_pem is null) <> (s.client_key_ref is null) then 'client_cert_pem and client_key_ref go together'
-    when s.client_key_ref !~ '^(file:///|kms://).' then 'client_key_ref must be file:///PATH or kms://ARN'
-    when coalesce(starts_with(s.client_key_ref, 'kms'), false) <> (s.client_key_ciphertext is not null)
-        then 'client_key_ciphertext goes with a kms:// client_key_ref'
-    when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
-        then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    else outbox.destination_problem(s)
     end;
 end $$;
 

@@ -3,11 +3,6 @@
 create function outbox.is_sealed(value text) returns boolean language sql immutable
 return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
 
--- What a relay must be able to do to serve a subscription. Relays claim only what they can serve,
--- so an older one leaves alone a subscription that uses a newer feature.
-create function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
-return array[case when starts_with(s.url, 'handler') then s.url else 'webhook' end];
-
 -- Random, not counted: after a failover, a counted one could come again with other settings.
 create function outbox.new_version() returns integer language sql volatile
 return uuid_hash(gen_random_uuid());
@@ -30,7 +25,7 @@ begin
         end if;
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
-        or not coalesce(outbox.is_sealed(substring(s.url from '^https?://([^/?#@]+)@')), true)
+        or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
         or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
 
     if s.client_cert_pem is null then

@@ -50,9 +50,8 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
                 where head.subscription = p.subscription and head.lane = p.lane order by head.position limit 1
             )
             when not exists (select from outbox.live_relays) then 'no relay is running'
-            when not exists (select from outbox.live_relays r where s.needs <@ r.abilities) then case
-                when starts_with(s.url, 'handler') then 'no running relay has the handler ' || substr(s.url, 9)
-                else 'no running relay has what it needs: ' || array_to_string(s.needs, ', ') end
+            when not exists (select from outbox.live_relays r where s.needs <@ r.abilities)
+                then 'no running relay has ' || outbox.in_words(s.needs)
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'
             when p.due > clock_timestamp() then 'its deliver_at has not come'

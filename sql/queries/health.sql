@@ -20,9 +20,8 @@ from generate_series(date_bin(%(step)s, now(), 'epoch') - 59 * %(step)s, now(), 
 left join outbox.tallies t on t.at >= step and t.at < step + %(step)s
 group by step order by step;
 
--- name: unserved_handlers
-select distinct substr(url, 9) as name from outbox.subscriptions s
-where active and starts_with(url, 'handler')
+-- name: unserved
+select distinct outbox.in_words(needs) as needs from outbox.subscriptions s where active
   and not exists (select from outbox.live_relays r where s.needs <@ r.abilities);
 
 -- name: vacuum_blockers

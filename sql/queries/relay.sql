@@ -17,6 +17,7 @@ call outbox.raise_routing_floor($1::text::json);
 -- As bytes, so that a row which cannot be read spoils no other.
 select number, convert_to((to_jsonb(s) - 'filter' || jsonb_build_object(
     'now', now(),
+    'kind', outbox.kind(s.url),
     'rate_limit', s.rate_limit::numeric,
     'timeout', extract(epoch from coalesce(s.timeout, $2)),
     'max_attempts', coalesce(s.max_attempts, $3),

@@ -1,13 +1,12 @@
 -- name: plain_rows
-select id, name, version, url, secret, secret_is_text, headers, old_secrets
-from outbox.subscriptions where needs_sealing;
+select id, name, version, secret_is_text, {columns} from outbox.subscriptions where needs_sealing;
 
 -- name: all_rows
-select id, name, version, url, secret, secret_is_text, headers, old_secrets from outbox.subscriptions;
+select id, name, version, secret_is_text, {columns} from outbox.subscriptions;
 
 -- name: store
 update outbox.subscriptions
-set url = %(url)s, secret = %(secret)s, headers = %(headers)s, old_secrets = %(old_secrets)s
+set ({columns}) = (select {columns} from jsonb_populate_record(null::outbox.subscriptions, %(row)s))
 where id = (select id from outbox.subscriptions where id = %(id)s and version = %(version)s
             for no key update skip locked);
 

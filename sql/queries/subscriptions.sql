@@ -12,10 +12,10 @@ with chosen as (
     where outbox.shows_subscription(%(scope)s, tenant, self_service)
       and (%(number)s::integer is null or number = %(number)s) and number > %(after)s
       and (%(search)s::text is null or strpos(lower(concat_ws(' ', id, name, tenant,
-           regexp_replace(url, '^(https?://)[^/?#]*@', E'\\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
+           regexp_replace(url, '^([a-z]+://)[^/?#]*@', E'\\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
     order by number limit %(limit)s
 )
-select s.id, s.name, s.url, s.tenant,
+select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_keys(s.headers)) as header_names,
        case when s.fault is not null then 'stopped'
             when s.auto_disabled_at is not null then 'disabled'
             when not s.active then 'paused'
@@ -25,12 +25,6 @@ select s.id, s.name, s.url, s.tenant,
        coalesce(queue.count, 0) as pending,
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
-       -- One that is too deep for Python is shown as its text.
-       case when s.filter @? 'strict $.**{200}' then to_jsonb(s.filter::text) else s.filter end as filter,
-       s.description, s.self_service, s.event_types, s.starting_seq, s.active, s.envelope, s.body_signature, s.header_prefix,
-       array(select jsonb_object_keys(s.headers)) as header_names, s.ordered, s.hold_on_dead_letter,
-       s.batch_size, s.timeout, s.max_attempts, s.retry_schedule, s.retry_client_errors, s.rate_limit,
-       s.max_in_flight, s.client_cert_pem, s.client_key_ref, s.ca_pem, s.pinned_cert_sha256,
        s.consecutive_failures, s.failing_since, s.probe_at as next_probe_at, s.auto_disabled_at,
        s.auto_disabled_reason, s.fault, s.created_at, s.number as cursor
 from chosen s

@@ -43,7 +43,7 @@ def test_replay_chooses_events_and_skips_what_is_pending(outbox, receiver):
     outbox.deliver()
     for path in ("/one", "/two"):
         assert data_of(r for r in receiver.requests if r.path == path) == ["old", "new"]
-    with pytest.raises(InvalidInput, match="--all"):
+    with pytest.raises(InvalidInput, match="set all"):
         replay()
 
 

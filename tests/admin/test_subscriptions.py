@@ -5,7 +5,7 @@ import pytest
 from psycopg.types.json import Jsonb
 
 from outbox_relay import InvalidInput, OutboxError, verify
-from outbox_relay.jsonable import to_json
+from outbox_relay.values.jsonable import to_json
 from tests.support.outbox import KEY, data_of, wait_until
 
 NEW_KEY = "2e" * 32
@@ -134,7 +134,7 @@ def test_a_secret_that_will_not_open_stops_only_its_subscription(outbox, receive
 def test_remove_wants_force_when_work_would_be_lost(outbox):
     outbox.subscribe(name="s", active=False)
     outbox.emit()
-    with pytest.raises(InvalidInput, match="--force"):
+    with pytest.raises(InvalidInput, match="set force to go ahead"):
         outbox.admin.subscriptions.remove("s")  # the event is not even routed yet
     outbox.db.execute("select outbox.route(0)")
     with pytest.raises(InvalidInput, match="1 pending deliveries and 0 dead letters"):

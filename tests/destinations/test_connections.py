@@ -11,7 +11,7 @@ from yarl import URL
 
 from outbox_relay.destinations.webhook import connection, transport
 from outbox_relay.destinations.webhook.tls import TlsIdentity
-from outbox_relay.serving import serve
+from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import Address, Settings
 from tests.support.sockets import raw_server, read_request
 

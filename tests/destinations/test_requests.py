@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outbox_relay import InvalidSignature, __version__, verify
+from outbox_relay.destinations.contract import Delivery
 from outbox_relay.destinations.webhook.chunks import split_into_chunks
-from outbox_relay.records import Delivery
 from tests.support.outbox import data_of, wait_until
 
 

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from outbox_relay.serving import serve
+from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import Address
-from outbox_relay.signing import new_secret
+from outbox_relay.subscriptions.signing import new_secret
 from outbox_relay.testing import ThrowawayPostgres, install_schema
 from tests.faults import actors
 from tests.faults.checker import check

@@ -6,7 +6,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from outbox_relay import InvalidInput, InvalidSignature, receive_in_tx, verify
-from outbox_relay.signing import new_secret
+from outbox_relay.subscriptions.signing import new_secret
 from tests.support.outbox import wait_until
 
 SECRET, BODY = new_secret(), '{"é": 1}'

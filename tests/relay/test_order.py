@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from outbox_relay.relay.claimer import Claimer
-from outbox_relay.relay.pacer import Pacer
+from outbox_relay.relay.claiming.claimer import Claimer
+from outbox_relay.relay.claiming.poll_loop import PollLoop
 from tests.support.outbox import Gate, data_of, wait_until
 
 
@@ -106,16 +106,16 @@ def test_routing_beside_claiming_keeps_a_backlog_whole_and_in_order(
 ):
     take_split_turn, turns = Claimer.take_split_turn, []
 
-    async def count_and_cut(claimer):
+    async def count_and_cut(claimer, route_from):
         turns.append(claimer)
         if cut and len(turns) == 2:
             outbox.db.execute(
                 "select pg_terminate_backend(pid) from pg_stat_activity "
                 "where datname = current_database() and pid <> pg_backend_pid()"
             )
-        return await take_split_turn(claimer)
+        return await take_split_turn(claimer, route_from)
 
-    monkeypatch.setattr(Pacer, "_waits_for_postgres", lambda _: True)  # however slow the machine
+    monkeypatch.setattr(PollLoop, "_waits_for_postgres", lambda _: True)  # however slow the machine
     monkeypatch.setattr(Claimer, "take_split_turn", count_and_cut)
     outbox.subscribe(batch_size=100)
     outbox.emit_many(range(8000), key=lambda n: n % 40)

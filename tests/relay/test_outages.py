@@ -3,14 +3,10 @@ import time
 from collections import defaultdict
 from email.utils import formatdate
 
-import msgspec
 import pytest
 from aiohttp import web
 
-from outbox_relay.admin.trial import load_rows
-from outbox_relay.records import Answer, Delivery
-from outbox_relay.relay.policy import judge
-from outbox_relay.sealing import read_subscription
+from outbox_relay.relay.settling.policy import retry_delay
 from tests.support.outbox import Gate, data_of, wait_until
 
 
@@ -60,15 +56,9 @@ def test_retry_after_is_honoured_up_to_an_hour(outbox, receiver):
     assert [found[event_id] for event_id in ids] == pytest.approx(list(waits.values()), abs=40)
 
 
-def test_a_retry_waits_a_random_part_of_its_step_and_the_last_step_repeats(outbox):
-    outbox.subscribe(retry_schedule="10s,100s", max_attempts=10_000)
-    with outbox.admin._access.session() as session:
-        (row,) = load_rows(outbox.admin._access, session, [1])
-    subscription = read_subscription(row, outbox.admin._access.keyring)
-    blank = Delivery(1, 1, "id", "a", None, None, "", 0, None, 0, 0, 0, False, False, False, 0)
-    for spent, step in ((0, 10), (1, 100), (4999, 100)):
-        delivery, failure = msgspec.structs.replace(blank, attempts=spent), Answer(error_code="X")
-        delays = [judge(failure, delivery, subscription, False, 0, None).delay for _ in range(500)]
+def test_a_retry_waits_a_random_part_of_its_step_and_the_last_step_repeats():
+    for attempt, step in ((1, 10), (2, 100), (5000, 100)):
+        delays = [retry_delay([10, 100], attempt, asked_for=0) for _ in range(500)]
         assert 0 <= min(delays) < step * 0.2 < step * 0.8 < max(delays) <= step
 
 

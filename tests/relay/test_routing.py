@@ -8,7 +8,7 @@ import pytest
 from psycopg.types.json import Json
 
 from outbox_relay import NewEvent, emit_in_tx, emit_many_in_tx
-from outbox_relay.queries import load_queries
+from outbox_relay.db.queries import load_queries
 from tests.support.outbox import data_of, wait_until
 
 ODD_PAYLOADS = [

@@ -1,6 +1,7 @@
 """No OTEL_* variable stops delivery."""
 
 import json
+import sys
 
 import pytest
 
@@ -63,3 +64,18 @@ def test_a_small_queue_is_obeyed(drain):
 def test_a_bad_value_with_nothing_to_export_to(drain, name):
     warnings, spans = drain(OTEL_EXPORTER_OTLP_ENDPOINT=None, **{name: "logging"})
     assert (name in warnings, spans) == (True, [])
+
+
+def test_grpc_without_its_extra_warns_and_names_the_extra(outbox, receiver):
+    without_it = (
+        "import importlib.metadata as m; from outbox_relay.telemetry import sdk; "
+        "every = sdk._installed(); "
+        "sdk._installed = lambda: m.EntryPoints(e for e in every if 'grpc' not in e.value); "
+        "from outbox_relay.cli import main; main()"
+    )
+    outbox.subscribe()
+    outbox.emit()
+    grpc = {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
+    assert outbox.launch(sys.executable, "-c", without_it, "run", "--drain", **grpc).wait() == 0
+    assert "needs outbox-relay's `grpc` extra" in outbox.log.read_text()
+    assert "/" in [request.path for request in receiver.requests]

@@ -1,12 +1,29 @@
-"""The address rule: only public addresses are dialled, unless their network is allowed."""
+"""Where a request goes. Only public addresses are dialled, unless their network is allowed."""
 
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
+from yarl import URL
+
+from outbox_relay.errors import InvalidInput
+
+MEND = "list its network in OUTBOX_ALLOW_NETWORKS"
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 # Not public, though some releases of Python say that they are.
 _SPECIAL = (IPv4Network("192.0.0.0/24"), IPv4Network("192.88.99.0/24"), IPv6Network("3fff::/20"))
+
+
+def parse_url(text: str) -> URL:
+    """Keeps the path and query as they were written, since some receivers sign or route by them."""
+    try:
+        tidy = URL(text)
+    except ValueError:
+        raise InvalidInput("the host of url is not a valid name or address") from None
+    if not text.isascii():
+        return tidy
+    written = URL(text, encoded=True)
+    return URL(f"{tidy.scheme}://{tidy.raw_authority}{written.raw_path_qs}", encoded=True)
 
 
 def refusal(text: str, allowed: Sequence[IPv4Network | IPv6Network]) -> str | None:
@@ -14,7 +31,7 @@ def refusal(text: str, allowed: Sequence[IPv4Network | IPv6Network]) -> str | No
     address = _unwrap(ip_address(text))
     if _is_public(address) or any(address in network for network in allowed):
         return None
-    return f"{address} is not a public address; list its network in OUTBOX_ALLOW_NETWORKS"
+    return f"{address} is not a public address"
 
 
 def _unwrap(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:

@@ -1,6 +1,7 @@
 """A client certificate's private key lives in a file, or in the database under an AWS KMS key."""
 
 import base64
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -9,9 +10,17 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
-from outbox_relay.keyring import CannotOpen
-from outbox_relay.records import ClientCertificate
-from outbox_relay.text import excerpt
+from outbox_relay.errors import InvalidInput
+from outbox_relay.subscriptions.keyring import CannotOpen
+from outbox_relay.values.text import excerpt
+
+
+@dataclass(frozen=True)
+class ClientCertificate:
+    cert_pem: str
+    key_ref: str
+    key_ciphertext: str | None
+    until: float = float("inf")
 
 
 def load_private_key(client: ClientCertificate) -> PrivateKeyTypes:
@@ -26,6 +35,8 @@ def load_private_key(client: ClientCertificate) -> PrivateKeyTypes:
 
 def encrypt_private_key(pem: bytes, key_ref: str) -> str:
     """The value for `client_key_ciphertext`."""
+    if not key_ref.startswith("kms://"):
+        raise InvalidInput("a private key is stored only under a kms:// client_key_ref")
     bare = _parse(pem).private_bytes(  # without any comments: KMS takes 4,096 bytes at most
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from msgspec.json import encode
 
-from outbox_relay.records import Delivery
+from outbox_relay.destinations.contract import Delivery
 
 
 def standard(delivery: Delivery) -> bytes:

@@ -8,22 +8,38 @@ from email.utils import parsedate_to_datetime
 
 import aiohttp
 
-from outbox_relay import records
+from outbox_relay.destinations.contract import Result
 from outbox_relay.destinations.webhook.connection import Unparsed
-from outbox_relay.records import Answer
-from outbox_relay.text import excerpt
+from outbox_relay.values.text import excerpt
 
-TIMED_OUT = Answer(error_code=records.TIMEOUT, error="no answer within the time-out")
+_GONE = 410
+_OVERLOADED = (429, 502, 503, 504)
+_WORTH_RETRYING = (408, 410, 425, 429)
 
 
-def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Answer:
-    return Answer(
+def _time_out(awaited: str) -> Result:
+    error = f"no {awaited} within the time-out"
+    return Result("retry", error_code="WEBHOOK_TIMEOUT", error=error, timed_out=True)
+
+
+TIMED_OUT = _time_out("answer")
+
+
+def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Result:
+    return Result(
+        "gone" if status == _GONE else "overloaded" if status in _OVERLOADED else "retry",
         status=status,
-        error_code=records.HTTP_ERROR,
+        error_code="WEBHOOK_HTTP_ERROR",
         error=excerpt(f"HTTP {status} {reason}", 200),
         response=excerpt(body[:4000].decode(errors="replace")) or None,
+        summary="the endpoint answered 410 Gone" if status == _GONE else f"HTTP {status}",
         retry_after=retry_after_seconds(retry_after),
     )
+
+
+def is_client_error(result: Result) -> bool:
+    """One that says that the request itself is wrong."""
+    return 400 <= (result.status or 0) < 500 and result.status not in _WORTH_RETRYING
 
 
 def retry_after_seconds(header: str) -> float:
@@ -39,32 +55,34 @@ def retry_after_seconds(header: str) -> float:
 
 def from_error(
     error: Exception, dialled: list[str | None], guarded: bool, has_certificate: bool
-) -> Answer:
+) -> Result:
     """`guarded`: the subscription has TLS settings of its own."""
     if dialled and all(dialled):
-        return Answer(error_code=records.ADDRESS_BLOCKED, error=dialled[0])
+        return _failed("WEBHOOK_ADDRESS_BLOCKED", f"{dialled[0]}")
     if isinstance(error, aiohttp.ServerFingerprintMismatch):
         return _mtls("cert_pin_mismatch", f"the server's certificate is {error.got.hex()}")
     if isinstance(error, TimeoutError):
-        return Answer(error_code=records.TIMEOUT, error="no connection within the time-out")
+        return _time_out("connection")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return Answer(error_code=records.DNS_ERROR, error=excerpt(f"cannot resolve {error.host}"))
+        return _failed("WEBHOOK_DNS_ERROR", f"cannot resolve {error.host}")
 
     if tls_error := _tls_cause(error):
         detail = getattr(tls_error, "verify_message", None) or getattr(tls_error, "reason", None)
         if guarded:
             return _mtls("handshake_failure", detail or "TLS failed")
-        return Answer(error_code=records.TLS_ERROR, error=excerpt(detail or "TLS failed"))
+        return _failed("WEBHOOK_TLS_ERROR", detail or "TLS failed")
     if has_certificate and _was_hung_up_on(error):
         # In TLS 1.3 a server judges the client's certificate after the client has finished.
         return _mtls("handshake_failure", "the server closed a new connection without answering")
-    return Answer(error_code=records.CONNECTION_ERROR, error=_connection_problem(error))
+    return _failed("WEBHOOK_CONNECTION_ERROR", _connection_problem(error))
 
 
-def _mtls(reason: str, detail: str) -> Answer:
-    return Answer(
-        error_code=records.MTLS_FAILURE, error=excerpt(f"{reason}: {detail}"), tls_reason=reason
-    )
+def _failed(error_code: str, error: str, tls_reason: str | None = None) -> Result:
+    return Result("retry", error_code=error_code, error=excerpt(error), tls_reason=tls_reason)
+
+
+def _mtls(reason: str, detail: str) -> Result:
+    return _failed("WEBHOOK_MTLS_FAILURE", f"{reason}: {detail}", reason)
 
 
 def _tls_cause(error: BaseException | None) -> ssl.SSLError | None:

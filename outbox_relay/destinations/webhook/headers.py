@@ -10,8 +10,10 @@ from aiohttp import hdrs
 from multidict import CIMultiDict, istr
 from yarl import URL
 
-from outbox_relay.records import Delivery, Subscription, Trace
-from outbox_relay.signing import sign, signer
+from outbox_relay.db.rows import Trace
+from outbox_relay.destinations.contract import Delivery
+from outbox_relay.subscriptions.loading import Subscription
+from outbox_relay.subscriptions.signing import sign, signer
 from outbox_relay.version import VERSION
 
 # An istr is folded to lower case once, rather than at each of aiohttp's many lookups.
@@ -23,9 +25,10 @@ _ID, _TIMESTAMP, _SIGNATURE, _ATTEMPT = (
 
 class HeaderWriter:
     def __init__(self, subscription: Subscription, url: URL) -> None:
-        self._subscription = subscription
-        self._key = signer(subscription.secret)
-        self._prefix = subscription.header_prefix or (subscription.body_signature and "X-Webhook")
+        settings = subscription.settings
+        self._secret, self._old_secrets = settings["secret"], subscription.old_secrets[::-1]
+        self._key, self._body_style = signer(self._secret), settings["body_signature"]
+        self._prefix = settings["header_prefix"] or (self._body_style and "X-Webhook")
         self._fixed: CIMultiDict[str] = CIMultiDict(
             {
                 hdrs.CONTENT_TYPE: "application/json",
@@ -36,18 +39,18 @@ class HeaderWriter:
         if url.raw_user or url.raw_password:
             login = unquote_to_bytes(f"{url.raw_user or ''}:{url.raw_password or ''}")
             self._fixed[hdrs.AUTHORIZATION] = f"Basic {base64.b64encode(login).decode()}"
-        self._fixed.update(subscription.headers or {})
+        self._fixed.update(settings["headers"] or {})
 
     def write(
         self, message_id: str, body: bytes, batch: list[Delivery], now: float
     ) -> CIMultiDict[str]:
         timestamp = str(int(now))
         signature = sign(self._key, message_id, timestamp, body)
-        oldest_secret = self._subscription.secret
-        for old in reversed(self._subscription.old_secrets):
-            if now < old.until:
-                signature += " " + sign(signer(old.secret), message_id, timestamp, body)
-                oldest_secret = old.secret
+        oldest_secret = self._secret
+        for old in self._old_secrets:
+            if now < old["until"]:
+                signature += " " + sign(signer(old["secret"]), message_id, timestamp, body)
+                oldest_secret = old["secret"]
 
         headers = self._fixed.copy()
         headers[_ID] = message_id
@@ -60,7 +63,7 @@ class HeaderWriter:
             headers[f"{prefix}-Attempt"] = attempt
             if all(delivery.type == batch[0].type for delivery in batch):
                 headers[f"{prefix}-Event"] = batch[0].type
-        if style := self._subscription.body_signature:
+        if style := self._body_style:
             # There is room for one signature, so it keeps the secret that receivers surely have.
             digest = hmac.digest(oldest_secret.encode(), body, "sha256").hex()
             headers[f"{prefix}-Signature"] = digest if style == "hex" else f"sha256={digest}"

@@ -2,8 +2,8 @@
 
 import re
 
+from outbox_relay.destinations.contract import Result
 from outbox_relay.destinations.webhook import failures
-from outbox_relay.records import Answer
 
 _ANSWER = re.compile(
     rb"""
@@ -16,12 +16,12 @@ _ANSWER = re.compile(
 _RETRY_AFTER = re.compile(rb"^retry-after:(.*)", re.IGNORECASE | re.MULTILINE)
 
 
-def read_sloppy_answer(received: bytes) -> Answer | None:
+def read_sloppy_answer(received: bytes) -> Result | None:
     """Nothing, unless the bytes start with a whole head."""
     if not (head := _ANSWER.match(received)):
         return None
     if (status := int(head["status"])) < 300:
-        return Answer(status=status)
+        return Result("done", status)
     retry_after = _RETRY_AFTER.search(head["headers"])
     return failures.from_status(
         status,

@@ -14,9 +14,9 @@ from pathlib import Path
 import aiohttp
 from cryptography.hazmat.primitives import serialization
 
-from outbox_relay.destinations.webhook.client_keys import load_private_key
-from outbox_relay.keyring import CannotOpen
-from outbox_relay.records import ClientCertificate, Subscription
+from outbox_relay.destinations.webhook.client_keys import ClientCertificate, load_private_key
+from outbox_relay.subscriptions.keyring import CannotOpen
+from outbox_relay.subscriptions.loading import Subscription
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +28,27 @@ class TlsIdentity:
     until: float = float("inf")
 
 
+def has_own_tls(subscription: Subscription) -> bool:
+    settings = subscription.settings
+    return bool(settings["client_cert_pem"] or settings["ca_pem"] or settings["pinned_cert_sha256"])
+
+
 def load_identities(subscription: Subscription) -> list[TlsIdentity]:
     """The identity to use, then the one to fall back on. Blocks on files and KMS."""
-    if not subscription.clients:
-        if subscription.ca_pem:
-            return [TlsIdentity(make_context(subscription.ca_pem, None))]
-        return [TlsIdentity(_system_context() if subscription.pinned_cert_sha256 else None)]
+    settings, ca_pem = subscription.settings, subscription.settings["ca_pem"]
+    if not settings["client_cert_pem"]:
+        if ca_pem:
+            return [TlsIdentity(make_context(ca_pem, None))]
+        return [TlsIdentity(_system_context() if settings["pinned_cert_sha256"] else None)]
+    present = ClientCertificate(
+        settings["client_cert_pem"],
+        settings["client_key_ref"] or "",
+        settings["client_key_ciphertext"],
+    )
     identities: list[TlsIdentity] = []
-    for client in subscription.clients:
+    for client in [present, *(ClientCertificate(**old) for old in subscription.old_clients)]:
         try:
-            context = make_context(subscription.ca_pem, client)
+            context = make_context(ca_pem, client)
         except CannotOpen:
             if not identities:
                 raise

@@ -11,16 +11,16 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from outbox_relay.destinations.contract import Result
 from outbox_relay.destinations.webhook import addresses, failures
 from outbox_relay.destinations.webhook.connection import Connector, Unparsed
 from outbox_relay.destinations.webhook.deadlines import Deadlines
 from outbox_relay.destinations.webhook.resolver import Resolver
 from outbox_relay.destinations.webhook.sloppy import read_sloppy_answer
 from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
-from outbox_relay.records import Answer
 from outbox_relay.settings import Settings
 
-_SUCCESSES = {status: Answer(status=status) for status in range(200, 300)}
+_SUCCESSES = {status: Result("done", status) for status in range(200, 300)}
 _BODY_BYTES = 65536
 _BODY_SECONDS = 0.25
 _STALE = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, Unparsed)
@@ -49,7 +49,7 @@ class Transport:
 
     async def post(
         self, target: Target, headers: Mapping[str, str], body: bytes, fresh: bool = False
-    ) -> Answer:
+    ) -> Result:
         session = self._sessions.get((target.pins, fresh)) or self._open(target.pins, fresh)
         dialled: list[str | None] = []
         _dialled.set(dialled)
@@ -123,7 +123,8 @@ class Transport:
         """Sees the very address that is connected to, whether resolved or written in the URL."""
         family, kind, protocol, _, address = address_info
         try:
-            refusal = addresses.refusal(address[0], self._allowed)
+            if refusal := addresses.refusal(address[0], self._allowed):
+                refusal += f"; {addresses.MEND}"
         except ValueError:
             refusal = "write the IP address in its usual form"
         _dialled.get().append(refusal)

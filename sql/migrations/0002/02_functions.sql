@@ -21,7 +21,7 @@ create type outbox.health as (
     succeeded boolean,
     failures integer, -- since the last success
     several_failed boolean, -- those were of more than one event
-    gone boolean,
+    gone text, -- why the destination wants no more
     event_seq bigint,
     lease bigint,
     seconds real
@@ -102,6 +102,56 @@ begin
     update outbox.throttles set until = clock_timestamp() + duration
     where subscription = any(subscriptions) and relay = relay_id;
     return coalesce(places, '{}');
+end $$;
+
+create or replace function outbox.kind(url text) returns text language sql immutable
+return case when split_part(url, ':', 1) in ('http', 'https') then 'webhook' else split_part(url, ':', 1) end;
+
+create or replace function outbox.in_words(needs text[]) returns text language sql immutable
+return replace(array_to_string(needs, ' and '), 'handler:', 'the handler ');
+
+create or replace function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
+    prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
+    is_webhook constant boolean := outbox.kind(s.url) = 'webhook';
+begin
+    return case
+    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
+        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
+    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
+        then 'the port of url must be 1 to 65535'
+    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
+    when s.batch_size > 1 and (s.envelope <> 'standard' or not is_webhook)
+        then 'batch_size over 1 needs an HTTP url and the standard envelope'
+    when s.header_prefix !~ header_name or prefix = 'webhook'
+        then 'header_prefix must be a header name such as X-Webhook, other than webhook'
+    when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
+    when exists (select from jsonb_each(s.headers) h where h.key !~ header_name)
+        then 'headers has a name that HTTP does not allow'
+    when exists (select from jsonb_each(s.headers) h
+                 where jsonb_typeof(h.value) <> 'string' or h.value #>> '{}' ~ E'[\\x01-\\x08\\x0a-\\x1f\\x7f]')
+        then 'the values of headers must be strings with no line breaks or control characters'
+    when exists (select from jsonb_object_keys(s.headers) h where lower(h) in (
+            'webhook-id', 'webhook-timestamp', 'webhook-signature', 'webhook-attempt',
+            prefix || '-signature', prefix || '-delivery-id', prefix || '-timestamp',
+            prefix || '-attempt', prefix || '-event', 'traceparent', 'tracestate',
+            'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
+        then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
+    when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
+        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
+    when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
+        then 'a private key is never stored; point client_key_ref at it'
+    when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
+    when s.ca_pem !~ '-----BEGIN CERTIFICATE-----' then 'ca_pem must be a PEM certificate'
+    when (s.client_cert_pem is null) <> (s.client_key_ref is null) then 'client_cert_pem and client_key_ref go together'
+    when s.client_key_ref !~ '^(file:///|kms://).' then 'client_key_ref must be file:///PATH or kms://ARN'
+    when coalesce(starts_with(s.client_key_ref, 'kms'), false) <> (s.client_key_ciphertext is not null)
+        then 'client_key_ciphertext goes with a kms:// client_key_ref'
+    when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
+        then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    end;
 end $$;
 
 create or replace function outbox.new_id() returns uuid language sql volatile
@@ -672,8 +722,6 @@ return length(name) <= 255 and name ~ '^([A-Za-z0-9_.:/-]+([.][*])?|[*])$';
 create or replace function outbox.subscription_problem(s outbox.subscriptions) returns text
 language plpgsql as $$
 declare
-    header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
-    prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
     empty_column constant text := (
         select min(key) from jsonb_each(to_jsonb(s)) where value = 'null' and key in (
             'id', 'url', 'active', 'envelope', 'ordered', 'hold_on_dead_letter', 'batch_size',
@@ -684,16 +732,10 @@ declare
 begin
     return case
     when empty_column is not null then empty_column || ' is required'
-    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
-        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
-        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
-    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
-        then 'the port of url must be 1 to 65535'
     when octet_length(s.name) not between 1 and 255 then 'name must be 1 to 255 bytes'
     when octet_length(s.tenant) not between 1 and 255 then 'tenant must be 1 to 255 bytes'
     when length(s.description) > 4096 then 'description must be at most 4096 characters'
-    when s.self_service and (coalesce(s.tenant, '*') = '*' or not starts_with(s.url, 'http'))
-        then 'self_service needs an HTTP url, and a tenant other than *'
+    when s.self_service and coalesce(s.tenant, '*') = '*' then 'self_service needs a tenant other than *'
     when cardinality(s.event_types) = 0 then 'event_types must not be empty; leave it out to get all types'
     when exists (select from unnest(s.event_types) t where outbox.is_pattern(t) is not true)
         then 'event_types must be exact names, or patterns like order.*'
@@ -703,23 +745,7 @@ begin
         then 'a secret that starts with whsec_ must go on in padded base64'
     when s.envelope not in ('standard', 'event', 'raw') then 'envelope must be standard, event or raw'
     when s.body_signature not in ('hex', 'sha256') then 'body_signature must be hex or sha256'
-    when s.header_prefix !~ header_name or prefix = 'webhook'
-        then 'header_prefix must be a header name such as X-Webhook, other than webhook'
-    when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
-    when exists (select from jsonb_each(s.headers) h where h.key !~ header_name)
-        then 'headers has a name that HTTP does not allow'
-    when exists (select from jsonb_each(s.headers) h
-                 where jsonb_typeof(h.value) <> 'string' or h.value #>> '{}' ~ E'[\\x01-\\x08\\x0a-\\x1f\\x7f]')
-        then 'the values of headers must be strings with no line breaks or control characters'
-    when exists (select from jsonb_object_keys(s.headers) h where lower(h) in (
-            'webhook-id', 'webhook-timestamp', 'webhook-signature', 'webhook-attempt',
-            prefix || '-signature', prefix || '-delivery-id', prefix || '-timestamp',
-            prefix || '-attempt', prefix || '-event', 'traceparent', 'tracestate',
-            'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
-        then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
     when s.batch_size not between 1 and 1000 then 'batch_size must be 1 to 1000'
-    when s.batch_size > 1 and (s.envelope <> 'standard' or starts_with(s.url, 'handler'))
-        then 'batch_size over 1 needs an HTTP url and the standard envelope'
     when s.timeout not between '1 ms' and '1 day' then 'timeout must be between 1 ms and a day'
     when s.max_attempts < 1 then 'max_attempts must be 1 or more'
     when cardinality(s.retry_schedule) = 0
@@ -727,18 +753,7 @@ begin
         then 'retry_schedule must list one or more waits, each between 0 and a year'
     when s.rate_limit not between 0.0001 and 1000000 then 'rate_limit must be between 0.0001 and 1000000 a second'
     when s.max_in_flight < 1 then 'max_in_flight must be 1 or more'
-    when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
-        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
-    when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
-        then 'a private key is never stored; point client_key_ref at it'
-    when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
-    when s.ca_pem !~ '-----BEGIN CERTIFICATE-----' then 'ca_pem must be a PEM certificate'
-    when (s.client_cert_pem is null) <> (s.client_key_ref is null) then 'client_cert_pem and client_key_ref go together'
-    when s.client_key_ref !~ '^(file:///|kms://).' then 'client_key_ref must be file:///PATH or kms://ARN'
-    when coalesce(starts_with(s.client_key_ref, 'kms'), false) <> (s.client_key_ciphertext is not null)
-        then 'client_key_ciphertext goes with a kms:// client_key_ref'
-    when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
-        then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    else outbox.destination_problem(s)
     end;
 end $$;
 
@@ -768,9 +783,6 @@ end $$;
 create or replace function outbox.is_sealed(value text) returns boolean language sql immutable
 return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
 
-create or replace function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
-return array[case when starts_with(s.url, 'handler') then s.url else 'webhook' end];
-
 create or replace function outbox.new_version() returns integer language sql volatile
 return uuid_hash(gen_random_uuid());
 
@@ -792,7 +804,7 @@ begin
         end if;
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
-        or not coalesce(outbox.is_sealed(substring(s.url from '^https?://([^/?#@]+)@')), true)
+        or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
         or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
 
     if s.client_cert_pem is null then
@@ -948,7 +960,8 @@ as $$
 begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
-        where (select version = h.version and (h.failures > 0 or h.gone or consecutive_failures > 0 or probe_at is not null)
+        where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
+                                               or h.gone is not null or probe_at is not null)
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -1010,9 +1023,7 @@ begin
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
 
-    if h.gone then
-        reason := 'the endpoint answered 410 Gone';
-    end if;
+    reason := coalesce(h.gone, reason);
     if reason is not null and s.active then
         update outbox.subscriptions set active = false, auto_disabled_at = now(), auto_disabled_reason = reason
         where number = s.number;
@@ -1200,6 +1211,9 @@ begin
     perform outbox.ask_for_sweep() where cardinality(mended) > 0 or delayed > 0;
 end $$;
 
+create or replace function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
+return array[case when outbox.kind(s.url) = 'handler' then s.url else outbox.kind(s.url) end];
+
 create or replace function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
 returns uuid[] language plpgsql as $$
 declare
@@ -1358,7 +1372,8 @@ begin
         lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
                  from outbox.attempt_log
                  where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
-        where earlier.handled is not true
+        where (earlier.handled and (select outbox.kind(url) = 'handler' from outbox.subscriptions
+                                    where number = m.subscription)) is not true
     );
 end $$;
 

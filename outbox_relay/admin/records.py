@@ -1,0 +1,158 @@
+"""What `Admin` returns: dicts, whose keys a type checker knows."""
+
+from datetime import datetime
+from typing import Any, Literal, NotRequired, TypeAlias
+from uuid import UUID
+
+from typing_extensions import TypedDict
+
+from outbox_relay.subscriptions.model import ShownSettings
+
+Health: TypeAlias = Literal["stopped", "disabled", "circuit open", "failing", "paused", "healthy"]
+DeliveryStatus: TypeAlias = Literal["pending", "delivered", "failed", "discarded"]
+
+
+class SubscriptionName(TypedDict):
+    id: UUID
+    name: str | None
+    tenant: str | None
+
+
+class _Condition(TypedDict):
+    health: Health
+    pending: int
+    oldest_due_seconds: float | None
+    dead_letters: int
+    consecutive_failures: int
+    auto_disabled_reason: str | None
+    fault: str | None
+
+
+class SubscriptionHealth(SubscriptionName, _Condition):
+    url: str
+
+
+class Subscription(ShownSettings, _Condition):
+    id: UUID
+    kind: str
+    header_names: list[str]
+    failing_since: datetime | None
+    next_probe_at: datetime | None
+    auto_disabled_at: datetime | None
+    created_at: datetime
+    cursor: int
+    secret: NotRequired[str]  # only from the call that set it
+
+
+class _Answer(TypedDict):
+    status: int | None
+    seconds: float
+    error_code: str | None
+    error: str | None
+    response: str | None
+
+
+class TestResult(_Answer):
+    delivered: bool
+
+
+class Attempt(_Answer):
+    attempt: int
+    started_at: datetime
+    trace_id: str | None
+
+
+class Delivery(TypedDict):
+    subscription_id: UUID
+    subscription_name: str | None
+    status: DeliveryStatus
+    attempts: int
+    last_error: str | None
+    next_attempt_at: datetime | None
+    delivered_at: datetime | None
+    dead_letter_id: int | None
+    waiting: str | None  # why it is still pending
+    history: list[Attempt]
+
+
+class Event(TypedDict):
+    id: UUID
+    seq: int
+    type: str
+    key: str | None
+    tenant: str | None
+    idempotency_key: str | None
+    created_at: datetime
+    deliver_at: datetime | None
+    trace_id: str | None
+    status: Literal["unrouted", "unmatched"] | DeliveryStatus
+
+
+class Story(Event):
+    note: str | None
+    payload: str  # the stored JSON text, unchanged
+    deliveries: list[Delivery]
+
+
+class DeadLetter(TypedDict):
+    id: int
+    event_id: UUID
+    type: str
+    key: str | None
+    tenant: str | None
+    subscription_id: UUID
+    subscription_name: str | None
+    attempts: int
+    error_code: str
+    error: str | None
+    created_at: datetime
+    replayed_at: datetime | None
+
+
+class DeadLetterStory(DeadLetter):
+    event: Story
+
+
+class EventType(TypedDict):
+    name: str
+    description: str | None
+    schema: Any
+    example: Any
+    published_at: datetime
+
+
+class RunningRelay(TypedDict):
+    id: UUID
+    host: str
+    pid: int
+    version: str
+    handlers: list[str]
+    listening: bool
+    started_at: datetime
+
+
+class Status(TypedDict):
+    backlog: int
+    dead_letters: int
+    oldest_due_seconds: float | None
+    subscriptions: list[SubscriptionHealth]
+    # A tenant's status has none of these.
+    unrouted: NotRequired[int]
+    delivered_per_second: NotRequired[float]
+    failed_per_second: NotRequired[float]
+    mean_latency_seconds: NotRequired[float | None]
+    relays: NotRequired[list[RunningRelay]]
+
+
+class HistoryStep(TypedDict):
+    at: datetime
+    delivered: int
+    failed: int
+    mean_latency_seconds: float | None
+
+
+class Finding(TypedDict):
+    check: str
+    ok: bool
+    detail: str | None
+    mend: str | None

@@ -1,0 +1,119 @@
+"""What the relay and its destinations agree on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from opentelemetry.trace import SpanKind
+
+from outbox_relay.db.pool import Pools
+from outbox_relay.db.rows import ClaimedRow, Trace
+from outbox_relay.settings import Settings
+from outbox_relay.subscriptions.loading import Subscription
+
+
+class Delivery(ClaimedRow, gc=False):
+    """One event, leased for one subscription."""
+
+    payload: bytes = b""  # dropped once it is sent
+    size: int = 0  # of the payload
+    lease: int = 0
+    claimed_at: float = 0  # monotonic, like the deadline
+    deadline: float = 0  # no request for it may be under way after this
+    prepared: Any = None  # the destination's own, and dropped with the payload
+
+    def __repr__(self) -> str:
+        return f"<Delivery {self.id}>"
+
+
+class Result(Struct, frozen=True, gc=False):
+    """What came of one request, in terms that fit every kind of destination."""
+
+    verdict: Literal[
+        "done",
+        "more",  # a chunk has arrived, and the delivery has others to send
+        "postponed",  # nothing was tried, so no attempt is spent
+        "retry",
+        "overloaded",  # retry, and the destination wants fewer requests
+        "rejected",  # no retry would help
+        "gone",  # the destination wants no more of anything
+    ]
+    status: int | None = None  # the destination's own code, which the relay only records
+    error_code: str | None = None  # set for the last four verdicts
+    error: str | None = None
+    response: str | None = None
+    summary: str | None = None  # for logs and spans, where `error` has someone else's words
+    retry_after: float = 0
+    timed_out: bool = False
+    tls_reason: str | None = None
+    settled: bool = False  # the destination has recorded the outcome itself
+
+
+class Destination(ABC):
+    """One subscription's way out."""
+
+    host: str  # destinations with the same host share its slots
+    host_slots: int | None = None  # the most that host can have, whatever the settings say
+    span_kind = SpanKind.CLIENT
+
+    @abstractmethod
+    def send(self, batch: list[Delivery], trace: Trace | None) -> Awaitable[Result]:
+        """Makes one request, within the subscription's time-out. A failure is a `Result`."""
+
+    def prepare(self, deliveries: list[Delivery]) -> None:  # noqa: B027
+        """Does what it can ahead of `send`, for deliveries that have just been claimed."""
+
+    def fit(self, deliveries: Iterable[Delivery]) -> int:
+        """How many of these, from the first on, can share one request."""
+        return 1
+
+    def may_crash(self, delivery: Delivery) -> bool:
+        """Whether sending it could kill the process."""
+        return False
+
+    def span_attributes(self, first: Delivery, result: Result | None) -> dict[str, str | int]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a relay lends its destinations."""
+
+    settings: Settings
+    pools: Pools
+    handlers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+
+class Problem(NamedTuple):
+    check: str
+    detail: str
+    mend: str
+
+
+class Kind(ABC):
+    """A kind of destination. A relay has one of each, for what its subscriptions share."""
+
+    checks: tuple[str, ...] = ()  # that `examine` makes
+    untestable: str | None = None  # why `subscription test` cannot send to it
+
+    @abstractmethod
+    def __init__(self, resources: Resources) -> None: ...
+
+    @property
+    @abstractmethod
+    def abilities(self) -> list[str]:
+        """What this relay can serve, in the words of `outbox.needs`."""
+
+    @abstractmethod
+    async def open(self, subscription: Subscription) -> Destination:
+        """Raises an `OutboxError` that names the cause if the subscription cannot be used."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Lets go of its connections."""
+
+    @classmethod
+    def examine(cls, settings: Settings, subscriptions: list[Subscription]) -> Iterator[Problem]:
+        """For `doctor`. It may block, and the subscriptions' secrets are sealed."""
+        return iter(())

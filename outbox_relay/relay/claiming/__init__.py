@@ -1,0 +1,1 @@
+"""Step one: find the subscriptions that have due work, and lease it from Postgres."""

@@ -1,0 +1,117 @@
+"""One poll: has Postgres route new events and lease due ones, and queues what comes back."""
+
+import asyncio
+from collections import defaultdict
+from time import monotonic
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import astuple
+
+from outbox_relay.db.rows import ClaimedRow, ClaimRequest, QueueState
+from outbox_relay.destinations.contract import Delivery
+from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.claiming.demand import Demand
+from outbox_relay.relay.database import Database
+from outbox_relay.relay.identity import Identity
+from outbox_relay.relay.leases import LeaseKeeper
+from outbox_relay.relay.sending.loader import SubscriptionLoader
+from outbox_relay.settings import Settings
+from outbox_relay.telemetry.stats import Stats
+
+
+class _Report(Struct, array_like=True):
+    """From `outbox.poll`. Fields that a newer schema adds at the end are ignored."""
+
+    routed: bool
+    unmatched: int
+    states: list[QueueState] | None
+
+
+_ROWS, _REPORT = json.Decoder(list[ClaimedRow]), json.Decoder(_Report)
+
+
+class Claimer:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        identity: Identity,
+        backlog: Backlog,
+        demand: Demand,
+        leases: LeaseKeeper,
+        loader: SubscriptionLoader,
+        stats: Stats,
+    ) -> None:
+        self._database, self._backlog, self._demand = database, backlog, demand
+        self._leases, self._loader, self._stats = leases, loader, stats
+        self._fixed = {  # with what `_poll` adds, this mirrors `outbox.poll_request`
+            "relay": identity.id,
+            "abilities": identity.abilities,
+            "lease": f"{settings.lease.total_seconds():f} s",
+            "timeout": f"{settings.total_timeout.total_seconds():f} s",
+            "size_cap": settings.payload_size_cap,
+            "first_want": demand.first_request,
+        }
+
+    async def take_turn(self, route_from: int) -> bool:
+        """Returns whether there was anything to route."""
+        return await self._poll(route_from, self._demand.requests(), self._demand.declined())
+
+    async def take_split_turn(self, route_from: int) -> bool:
+        """Routes on one connection while it claims on another, so Postgres can use two cores."""
+        halves = await asyncio.gather(
+            self._poll(route_from, requests=[], declined=None, warm=False),
+            self._poll(route_from=None, requests=self._demand.requests(), declined=None),
+            return_exceptions=True,  # so that neither outlives the turn
+        )
+        for half in halves:
+            if isinstance(half, BaseException):
+                raise half
+        return any(halves)
+
+    async def _poll(
+        self,
+        route_from: int | None,  # None routes no new event
+        requests: list[ClaimRequest],
+        declined: list[int] | None,
+        warm: bool = True,
+    ) -> bool:
+        tokens = self._leases.next_tokens()
+        asked = {"wants": requests, "declined": declined, "large_bytes": self._demand.bytes_left}
+        poll = json.encode(self._fixed | tokens | asked | {"routing_floor": route_from}).decode()
+        for request in requests:
+            self._backlog.mark_asked(request.subscription)
+        started = monotonic()
+        try:
+            text, rows, payloads, *_ = await self._database.call("poll", poll, warm=warm)
+        except BaseException:
+            for request in requests:
+                self._backlog.mark_due(request.subscription)
+            raise
+
+        report = _REPORT.decode(text)
+        self._stats.unmatched += report.unmatched
+        self._note_states(report.states or [], requests)
+        if rows:
+            self._hand_over(_ROWS.decode(rows), payloads, tokens["token"], started)
+        return report.routed
+
+    def _note_states(self, states: list[QueueState], requests: list[ClaimRequest]) -> None:
+        floors = {request.subscription: request.floor for request in requests}
+        for state in states:
+            number = state.subscription
+            self._loader.note_version(number, state.version)
+            self._backlog.cursor(number).advance(floors.get(number), to=state.floor)
+            if state.wait is not None or number in floors:
+                self._backlog.expect(number, state.wait)
+
+    def _hand_over(
+        self, rows: list[ClaimedRow], payloads: list[bytes], token: int, started: float
+    ) -> None:
+        deadline = self._leases.note_claim(token, started)
+        by_subscription = defaultdict(list)
+        for row, payload in zip(rows, payloads, strict=True):
+            fields: Any = (*astuple(row), payload, len(payload), token, started, deadline)
+            by_subscription[row.subscription].append(Delivery(*fields))
+        self._loader.accept(by_subscription)

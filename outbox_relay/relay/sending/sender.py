@@ -1,0 +1,107 @@
+"""Makes one request, and passes its result to the outcome buffer."""
+
+import logging
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from time import monotonic
+
+from outbox_relay.db.pool import OUTAGE
+from outbox_relay.destinations.contract import Delivery, Result
+from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.sending.endpoint import Endpoint
+from outbox_relay.relay.sending.quarantine import GUILTY, Quarantine
+from outbox_relay.relay.sending.queues import Queues
+from outbox_relay.relay.sending.spans import DeliverySpans, end_span
+from outbox_relay.relay.sending.subscription_queue import SubscriptionQueue
+from outbox_relay.relay.settling import policy
+from outbox_relay.relay.settling.outcome_buffer import Attempt, OutcomeBuffer
+from outbox_relay.telemetry.logs import frames_of
+
+log = logging.getLogger(__name__)
+
+
+class Sender:
+    def __init__(
+        self, queues: Queues, outcomes: OutcomeBuffer, backlog: Backlog, quarantine: Quarantine
+    ) -> None:
+        self._queues, self._outcomes, self._backlog = queues, outcomes, backlog
+        self._quarantine, self._spans = quarantine, DeliverySpans()
+
+    def send(
+        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
+    ) -> Awaitable[None]:
+        first = batch[0]
+        if first.unreadable or endpoint.destination.may_crash(first):
+            return self._send_with_care(queue, endpoint, batch)
+        return self._send(queue, endpoint, batch)
+
+    async def _send_with_care(
+        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
+    ) -> None:
+        first = batch[0]
+        if first.unreadable or first.lost_leases >= GUILTY:
+            outcome = policy.unreadable(first) if first.unreadable else policy.deadly(first)
+            self._outcomes.add_unsent(first, outcome)
+            self._queues.finish(queue, batch)
+            return
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._quarantine.admit(first))
+            except BaseException as error:
+                self._queues.release(queue, batch)
+                if not isinstance(error, OUTAGE):
+                    raise
+            else:
+                await self._send(queue, endpoint, batch)
+
+    async def _send(
+        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
+    ) -> None:
+        first, started = batch[0], monotonic()
+        deadline = first.deadline if len(batch) == 1 else min([d.deadline for d in batch])
+        if started > deadline:  # the process was frozen, or the database is away
+            self._queues.release(queue, batch)
+            return
+
+        span, trace = self._spans.start(batch, endpoint)
+        result = None  # stays so if the request is abandoned
+        try:
+            result = await endpoint.destination.send(batch, trace)
+        except Exception as error:  # a bug in one destination must not stop the others
+            result = _broken(error, endpoint)
+        finally:
+            if span:
+                end_span(span, first, endpoint, result)
+            if not result or result.verdict == "postponed":
+                self._queues.release(queue, batch)
+        if result.verdict != "postponed":
+            now = monotonic()
+            attempt = Attempt(endpoint.subscription, batch, result, trace, now - started, now)
+            self._conclude(queue, endpoint, attempt)
+
+    def _conclude(self, queue: SubscriptionQueue, endpoint: Endpoint, attempt: Attempt) -> None:
+        result, batch = attempt.result, attempt.batch
+        is_current = queue.endpoint is endpoint  # or else the subscription has changed meanwhile
+        if is_current:
+            queue.note_result(result, attempt.seconds)
+        # With nothing queued, a retry or the next event of a key waits for this very outcome.
+        is_awaited = not queue.waiting and (result.error_code or any(d.key for d in batch))
+        self._outcomes.add_attempt(attempt, urgent=bool(is_awaited) and not result.settled)
+
+        if result.verdict != "more":
+            self._queues.finish(queue, batch)
+            if result.settled and batch[0].key:
+                self._backlog.mark_due(queue.number)  # its key may have a new head
+            return
+        batch[0].chunks_sent += 1
+        if is_current:
+            queue.put_first(batch[0])  # each chunk waits for a slot and the rate limit
+        else:
+            self._queues.release(queue, batch)
+
+
+def _broken(error: Exception, endpoint: Endpoint) -> Result:
+    """The exception's message could quote a payload, so only its class is kept."""
+    said = f"the destination raised {type(error).__name__}"
+    log.error(said, extra={"subscription_id": endpoint.subscription.id, "frames": frames_of(error)})
+    return Result("retry", error_code="RELAY_ERROR", error=said)

@@ -1,0 +1,1 @@
+"""Step three: decide what each result means, and write that to Postgres."""

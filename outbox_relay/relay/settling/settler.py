@@ -1,0 +1,116 @@
+"""Judges finished attempts, and writes their outcomes to Postgres in batches."""
+
+import logging
+
+from msgspec import json
+
+from outbox_relay.db.rows import Outcome
+from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.database import Database
+from outbox_relay.relay.sending.queues import Queues
+from outbox_relay.relay.settling import policy
+from outbox_relay.relay.settling.health import Health, HealthReports
+from outbox_relay.relay.settling.outcome_buffer import Attempt, OutcomeBuffer
+from outbox_relay.runtime.waiting import until_set
+from outbox_relay.settings import Settings
+from outbox_relay.telemetry.stats import Stats
+
+log = logging.getLogger(__name__)
+_LINGER = 0.02  # what a crash can repeat, beyond the requests in flight
+_MOST = 1000  # in one call
+
+
+class Settler:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        buffer: OutcomeBuffer,
+        queues: Queues,
+        backlog: Backlog,
+        stats: Stats,
+    ) -> None:
+        self._database, self._buffer, self._stats = database, buffer, stats
+        self._queues, self._backlog = queues, backlog
+        self._limits = settings.failure_threshold, settings.disable_after
+        self._health = HealthReports()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._buffer.has_news.is_set()
+
+    async def run(self) -> None:
+        buffer = self._buffer
+        while True:
+            await buffer.has_news.wait()
+            if not buffer.is_urgent.is_set() and buffer.count < _MOST:
+                await until_set(buffer.is_urgent, _LINGER)
+            buffer.is_urgent.clear()
+            # Many at a time, which takes half as long as judging each between requests.
+            for attempt in buffer.take_attempts():
+                self._judge(attempt)
+            await self._write()
+            if not buffer.count and not self._health:
+                buffer.has_news.clear()
+
+    def _judge(self, attempt: Attempt) -> None:
+        subscription, result, stats = attempt.subscription, attempt.result, self._stats
+        label = stats.subscriber(subscription.id)
+        stats.count_request(label, attempt.seconds, result.timed_out, result.tls_reason)
+        self._health.note(attempt)
+        if result.verdict == "more":
+            return
+        for delivery in attempt.batch:
+            outcome = policy.judge(attempt, delivery)
+            age = delivery.age + attempt.ended_at - delivery.claimed_at
+            stats.count_outcome(label, outcome.verdict, delivery.size, age)
+            if not result.settled:
+                self._buffer.add_judged(delivery, outcome)
+        if result.error_code:
+            _log_failure(attempt, outcome)
+
+    async def _write(self) -> None:
+        outcomes, reports = self._buffer.oldest(_MOST), self._health.take()
+        documents = json.encode(outcomes).decode(), json.encode(reports).decode()
+        try:
+            changed, deferred, *_ = await self._database.call("settle", *documents, *self._limits)
+        except BaseException:
+            self._health.put_back(reports)
+            raise
+        self._buffer.drop_oldest(len(outcomes))
+        self._note_claimable(outcomes, changed)
+        for report in reports:
+            self._follow_up(report, is_deferred=report.subscription in deferred)
+
+    def _note_claimable(self, outcomes: list[Outcome], changed: list[int]) -> None:
+        verdicts = {(o.subscription, o.verdict) for o in outcomes if o.verdict != "delivered"}
+        for number, verdict in verdicts:
+            if verdict == "released":  # it keeps its old due time
+                self._backlog.cursor(number).lower(0)
+            self._backlog.mark_due(number)
+        for number in changed:
+            self._backlog.mark_due(number)
+
+    def _follow_up(self, report: Health, is_deferred: bool) -> None:
+        if is_deferred:  # the subscription's row was locked
+            report.lease = None  # Postgres has found that it stood, and by now it is settled
+            self._health.put_back([report])
+        elif report.troubled and not self._buffer.has_failure_of(report.subscription):
+            self._queues.get(report.subscription).circuit.hand_over()
+            self._backlog.mark_due(report.subscription)
+
+
+def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
+    log.log(
+        logging.ERROR if outcome.verdict == "dead" else logging.WARNING,
+        "%s: %s",
+        "dead letter" if outcome.verdict == "dead" else "attempt failed",
+        attempt.result.summary or attempt.result.error,
+        extra={
+            "event_id": attempt.batch[0].id,
+            "subscription_id": attempt.subscription.id,
+            "attempt": outcome.attempt,
+            "error_code": outcome.error_code,
+            "trace_id": outcome.trace_id,
+        },
+    )

@@ -1,0 +1,1 @@
+"""Event loops, servers, waits and exits: what any of our processes needs."""

@@ -1,0 +1,92 @@
+"""Reads a subscription's settings as people write them."""
+
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import BeforeValidator, ConfigDict, PlainSerializer, ValidationError, create_model
+
+from outbox_relay.errors import InvalidInput
+from outbox_relay.settings import split_commas
+from outbox_relay.subscriptions import model
+from outbox_relay.values.jsonable import from_json, to_json
+from outbox_relay.values.labels import label_text
+from outbox_relay.values.times import parse_duration
+
+
+def read_json(value: Any) -> Any:
+    """Text is JSON, and anything else is the value itself."""
+    try:
+        return from_json(value if isinstance(value, str) else to_json(value))
+    except RecursionError:
+        raise InvalidInput("is nested too deep") from None
+    except (ValueError, TypeError):
+        raise InvalidInput('must be JSON, such as {"status": "paid"}') from None
+
+
+def _from_header_lines(value: Any) -> Any:
+    lines = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(lines, list | tuple):
+        return value
+    pairs = [str(line).partition(":") for line in lines if str(line).strip()]
+    if not all(colon for _, colon, _ in pairs):
+        raise InvalidInput("write each as Name: value")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def _check_headers(headers: dict[str, str]) -> dict[str, str]:
+    # They reach the table sealed, so it cannot check them.
+    if any(re.search(r"[\0-\x08\n-\x1f\x7f]", value) for value in headers.values()):
+        raise InvalidInput("values must have no line breaks or control characters")
+    return headers
+
+
+_Interval = Annotated[
+    timedelta,
+    BeforeValidator(parse_duration, json_schema_input_type=str | float),
+    PlainSerializer(lambda duration: f"{duration.total_seconds():f} s"),
+]
+_READERS: dict[Any, Any] = {
+    model.Duration: _Interval,
+    model.Durations: Annotated[list[_Interval], BeforeValidator(split_commas)],
+    model.Names: Annotated[list[str], BeforeValidator(split_commas)],
+    model.Tenant: Annotated[str, BeforeValidator(lambda value: label_text("tenant", value))],
+    model.Headers: Annotated[
+        dict[str, str], BeforeValidator(_from_header_lines), pydantic.AfterValidator(_check_headers)
+    ],
+    model.Json: Annotated[Any, BeforeValidator(read_json)],
+}
+_DEFINITIONS: dict[str, Any] = {
+    name: (
+        _READERS.get(field.kind, field.kind) | None,
+        pydantic.Field(None, description=field.setting.help),
+    )
+    for name, field in model.FIELDS.items()
+}
+GivenSettings = create_model(
+    "GivenSettings",
+    __config__=ConfigDict(extra="forbid", allow_inf_nan=False),
+    __doc__="Only the settings that are given are written. Null clears one.",
+    **_DEFINITIONS,
+)
+_DOCUMENTS = {name for name, field in model.FIELDS.items() if field.kind is model.Json}
+
+
+def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given settings, as JSON for the table's columns."""
+    try:
+        parsed = GivenSettings(**given)
+        plain: dict[str, Any] = parsed.model_dump(
+            mode="json", exclude_unset=True, exclude=_DOCUMENTS
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        unknown = first["type"] == "extra_forbidden"
+        reason = "no such field" if unknown else first["msg"].removeprefix("Value error, ")
+        raise InvalidInput(f"{first['loc'][0]}: {reason}") from None
+    except ValueError:
+        raise InvalidInput("a field holds a value that cannot be stored") from None
+    # Pydantic would write a document's exact numbers as text.
+    return plain | {name: getattr(parsed, name) for name in _DOCUMENTS & given.keys()}

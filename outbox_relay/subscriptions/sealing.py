@@ -1,0 +1,84 @@
+"""Seals and opens the secret parts of a subscription, which its fields mark."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb
+
+from outbox_relay.db.queries import load_queries, with_columns
+from outbox_relay.errors import OutboxError
+from outbox_relay.subscriptions.keyring import CannotOpen, Keyring
+from outbox_relay.subscriptions.model import FIELDS
+from outbox_relay.subscriptions.signing import secret_key
+
+_SQL = load_queries("sealing")
+_SEALED = {name: field.setting.sealed for name, field in FIELDS.items() if field.setting.sealed}
+_COLUMNS = [*_SEALED, "old_secrets"]
+
+
+def replace_credentials(url: str, change: Callable[[str], str]) -> str:
+    parts = re.fullmatch(r"(\s*[A-Za-z]+://)([^/?#]+)(@.*)", url, re.DOTALL)
+    return parts[1] + change(parts[2]) + parts[3] if parts else url
+
+
+def map_secrets(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """A copy of the columns with `change` applied to every secret part among them."""
+    changed = dict(row)
+    for name, part in _SEALED.items():
+        if not (value := row.get(name)):
+            continue
+        if part == "credentials":
+            changed[name] = replace_credentials(value, change)
+        elif isinstance(value, dict):
+            changed[name] = {key: change(text) for key, text in value.items()}
+        else:
+            changed[name] = change(value)
+    if row.get("old_secrets"):
+        changed["old_secrets"] = [
+            old | {"secret": change(old["secret"])} for old in row["old_secrets"]
+        ]
+    return changed
+
+
+def open_row(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
+    opened = map_secrets(row, lambda value: keyring.open(value, str(row["id"])))
+    if row["secret_is_text"]:
+        opened["secret"] = secret_key(opened["secret"]).decode()
+    return opened
+
+
+def reseal(conn: psycopg.Connection[Any], row: Mapping[str, Any], keyring: Keyring) -> bool:
+    """Seals a row with the newest key. False if it has changed or is locked."""
+    sealed = map_secrets(open_row(row, keyring), lambda text: keyring.seal(text, str(row["id"])))
+    change = Jsonb({name: sealed[name] for name in _COLUMNS})
+    query = with_columns(_SQL["store"], _COLUMNS)
+    return conn.execute(query, {**row, "row": change}).rowcount == 1
+
+
+def read_secrets(conn: psycopg.Connection[Any], *, plain_only: bool) -> list[dict[str, Any]]:
+    query = with_columns(_SQL["plain_rows" if plain_only else "all_rows"], _COLUMNS)
+    return conn.cursor(row_factory=dict_row).execute(query).fetchall()
+
+
+def seal_plain_rows(conn: psycopg.Connection[Any], keyring: Keyring) -> None:
+    """Seals what was written in plain SQL."""
+    for row in read_secrets(conn, plain_only=True):
+        with suppress(CannotOpen, LookupError, TypeError):  # reported when it is next used
+            reseal(conn, row, keyring)
+
+
+def register_keys(conn: psycopg.Connection[Any], keyring: Keyring) -> None:
+    """Refuses keys that have nothing in common with the database's."""
+    with conn.transaction():
+        conn.execute(_SQL["lock_keys"])
+        known = {fingerprint for (fingerprint,) in conn.execute(_SQL["known_keys"])}
+        if known and known.isdisjoint(keyring.fingerprints):
+            raise OutboxError(
+                "OUTBOX_ENCRYPTION_KEY has none of the keys that this database's secrets are "
+                f"sealed with (fingerprints: {', '.join(sorted(known))})"
+            )
+        conn.execute(_SQL["add_keys"], [keyring.fingerprints[:1]])

@@ -1,0 +1,59 @@
+-- The kinds of destination, and the rules of each. They are here, and not in Python, because plain
+-- SQL can add a subscription.
+
+-- Its key in the registry in outbox_relay/destinations/.
+create function outbox.kind(url text) returns text language sql immutable
+return case when split_part(url, ':', 1) in ('http', 'https') then 'webhook' else split_part(url, ':', 1) end;
+
+-- What a relay must be able to do to serve a subscription. Relays claim only what they can serve,
+-- so an older one leaves alone a subscription that uses a newer feature.
+create function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
+return array[case when outbox.kind(s.url) = 'handler' then s.url else outbox.kind(s.url) end];
+
+-- What a subscription needs, for a sentence such as "no running relay has …".
+create function outbox.in_words(needs text[]) returns text language sql immutable
+return replace(array_to_string(needs, ' and '), 'handler:', 'the handler ');
+
+create function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
+    prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
+    is_webhook constant boolean := outbox.kind(s.url) = 'webhook';
+begin
+    return case
+    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
+        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
+    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
+        then 'the port of url must be 1 to 65535'
+    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
+    when s.batch_size > 1 and (s.envelope <> 'standard' or not is_webhook)
+        then 'batch_size over 1 needs an HTTP url and the standard envelope'
+    when s.header_prefix !~ header_name or prefix = 'webhook'
+        then 'header_prefix must be a header name such as X-Webhook, other than webhook'
+    when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
+    when exists (select from jsonb_each(s.headers) h where h.key !~ header_name)
+        then 'headers has a name that HTTP does not allow'
+    when exists (select from jsonb_each(s.headers) h
+                 where jsonb_typeof(h.value) <> 'string' or h.value #>> '{}' ~ E'[\\x01-\\x08\\x0a-\\x1f\\x7f]')
+        then 'the values of headers must be strings with no line breaks or control characters'
+    when exists (select from jsonb_object_keys(s.headers) h where lower(h) in (
+            'webhook-id', 'webhook-timestamp', 'webhook-signature', 'webhook-attempt',
+            prefix || '-signature', prefix || '-delivery-id', prefix || '-timestamp',
+            prefix || '-attempt', prefix || '-event', 'traceparent', 'tracestate',
+            'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
+        then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
+    when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
+        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
+    when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
+        then 'a private key is never stored; point client_key_ref at it'
+    when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
+    when s.ca_pem !~ '-----BEGIN CERTIFICATE-----' then 'ca_pem must be a PEM certificate'
+    when (s.client_cert_pem is null) <> (s.client_key_ref is null) then 'client_cert_pem and client_key_ref go together'
+    when s.client_key_ref !~ '^(file:///|kms://).' then 'client_key_ref must be file:///PATH or kms://ARN'
+    when coalesce(starts_with(s.client_key_ref, 'kms'), false) <> (s.client_key_ciphertext is not null)
+        then 'client_key_ciphertext goes with a kms:// client_key_ref'
+    when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
+        then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    end;
+end $$;
