@@ -29,6 +29,12 @@ class Session:
     def __init__(self, conn: psycopg.Connection[Any], scope: str | None) -> None:
         self.conn, self._scope = conn, scope
 
+    def as_tenant(self, tenant: str) -> "Session":
+        """A narrower view; never a wider one."""
+        if self._scope not in (None, tenant):
+            raise InvalidInput("a tenant cannot act for another")
+        return Session(self.conn, tenant)
+
     def rows(self, query: Any, **parameters: Any) -> list[Any]:
         """Dicts, which the caller knows as one of the types in records.py."""
         cursor = self.conn.cursor(row_factory=dict_row)
@@ -44,18 +50,28 @@ class Session:
         cursor = psycopg.RawCursor(self.conn)
         return cursor.execute(load_queries("relay")[name], parameters, binary=True).fetchall()
 
-    def find_subscription(self, reference: str | UUID) -> Row:
-        """By id or by name."""
-        wanted_id = as_uuid(reference)
-        query = load_queries("subscriptions")["find"]
-        found: list[Row] = self.rows(query, id=wanted_id, name=str(reference))
+    def find_subscription(self, reference: str | UUID, owner: str | None = None) -> Row:
+        """By id or by name. `owner` decides between customers who have the same name."""
+        wanted_id, query = as_uuid(reference), load_queries("subscriptions")["find"]
+        found: list[Row] = self.rows(query, id=wanted_id, name=str(reference), owner=owner)
         if not found:
             raise NotFound(f"no subscription has the name or id {str(reference)!r}")
-        # An operator's own subscription comes before its customers' of the same name.
-        is_tied = len(found) > 1 and found[0]["self_service"] == found[1]["self_service"]
-        if is_tied and found[0]["id"] != wanted_id:
+        first = found[0]
+        first["is_named"] = first["id"] == wanted_id or (owner and first["tenant"] == owner)
+        if not first["is_named"] and [
+            s for s in found[1:] if s["self_service"] == first["self_service"]
+        ]:
             raise InvalidInput(f"several tenants have a subscription {reference!r}; give its id")
-        return found[0]
+        return first
+
+    def find_for_change(self, reference: str | UUID, owner: str | None) -> Row:
+        """A bare name that is meant for an operator's subscription must not hit a customer's."""
+        found = self.find_subscription(reference, owner)
+        if self._scope is None and found["self_service"] and not found["is_named"]:
+            raise InvalidInput(
+                f"the subscription {str(reference)!r} is a customer's; give its id, or its tenant"
+            )
+        return found
 
     def subscription_number(self, reference: str | UUID | None) -> int | None:
         return None if reference is None else int(self.find_subscription(reference)["number"])

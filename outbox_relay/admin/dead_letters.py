@@ -114,7 +114,7 @@ def _selection(
     until: Moment | None = None,
 ) -> Row:
     numbers, event_ids = [], []
-    for given in ids or ():
+    for given in [ids] if isinstance(ids, str | int | UUID) else ids or ():
         if event_id := as_uuid(given):
             event_ids.append(event_id)
         elif (text := str(given).strip()).isdecimal() and len(text) < 19:

@@ -22,6 +22,7 @@ _RULES = {  # of `outbox.violations`
     "no head": "keys are stuck, with no delivery that is due",
     "second head": "deliveries could overtake an earlier one of their key",
     "no event": "deliveries have no event",
+    "dead letter with no event": "dead letters have no event",
     "no subscription": "deliveries have no subscription",
     "wrong tenant": "deliveries wait for a subscription of another tenant",
     "not for the tenant": "deliveries are of events that their tenant may not see",

@@ -10,6 +10,7 @@ from outbox_relay.admin.records import EventType, SubscriptionName
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
 from outbox_relay.subscriptions.reading import read_json
+from outbox_relay.values.labels import label_text
 
 _SQL = load_queries("event_types")
 _MOST_NAMED = 20
@@ -32,17 +33,18 @@ class EventTypes:
         `schema` and `example` are JSON values, or JSON text.
         """
         self._access.require_all_tenants("publish")
+        name = label_text("name", name).strip()
         documents = {
             "schema": _document("schema", schema),
             "example": _document("example", example),
         }
         with self._access.session() as session:
-            if not session.row(_SQL["is_pattern"], name=name.strip())["valid"]:
+            if not session.row(_SQL["is_pattern"], name=name)["valid"]:
                 raise InvalidInput(
                     "name must be an event type or a pattern like order.*, and not under outbox."
                 )
             published: EventType = session.row(
-                _SQL["publish"], name=name.strip(), description=description, **documents
+                _SQL["publish"], name=name, description=description, **documents
             )
             return published
 
@@ -52,12 +54,15 @@ class EventTypes:
         What they have queued of that type is discarded, and so are its dead letters.
         """
         self._access.require_all_tenants("unpublish")
+        name = label_text("name", name).strip()
         with self._access.session() as session:
             with session.conn.transaction():
-                if not session.rows(_SQL["unpublish"], name=name.strip()):
-                    raise NotFound(f"no event type is published under the name {name!r}")
+                if not session.rows(_SQL["unpublish"], name=name):
+                    wider = session.row(_SQL["covering"], name=name)["name"]
+                    hint = f"; it is published as part of {wider!r}" if wider else ""
+                    raise NotFound(f"no event type is published under the name {name!r}{hint}")
                 numbers = {row["subscription"] for row in session.rows(_SQL["unpublished_letters"])}
-                cut_off = session.rows(_SQL["cut_off"], name=name.strip(), with_letters=[*numbers])
+                cut_off = session.rows(_SQL["cut_off"], name=name, with_letters=[*numbers])
                 if cut_off and not force:
                     raise NeedsConsent(f"this would cut off {_named(cut_off)}", "force", "go ahead")
             if cut_off:
@@ -67,13 +72,16 @@ class EventTypes:
 
 def _document(name: str, value: Any) -> Json | None:
     try:
-        return None if value is None else Json(read_json(value))
+        document = None if value is None else read_json(value)
+        if name == "schema" and not isinstance(document, dict | bool | None):
+            raise InvalidInput("must be a JSON Schema, which is an object")
+        return None if value is None else Json(document)
     except InvalidInput as error:
         raise InvalidInput(f"{name}: {error}") from None
 
 
 def _named(subscriptions: list[SubscriptionName]) -> str:
-    names = [f"{row['name'] or row['id']} of {row['tenant']}" for row in subscriptions]
+    names = [f"{str(row['name'] or row['id'])!r} of {row['tenant']!r}" for row in subscriptions]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
 

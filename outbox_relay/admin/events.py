@@ -137,6 +137,7 @@ def _selection(
     since: Moment | None,
     until: Moment | None,
 ) -> Row:
+    ids = [ids] if isinstance(ids, str | UUID) else ids
     for event_id in ids or ():
         if not as_uuid(event_id):
             raise InvalidInput(f"{event_id!r} is not an event id")

@@ -39,6 +39,7 @@ class Subscription(ShownSettings, _Condition):
     failing_since: datetime | None
     next_probe_at: datetime | None
     auto_disabled_at: datetime | None
+    operator_limits: dict[str, float]  # that its tenant cannot loosen; a pause is `active: 0`
     created_at: datetime
     cursor: int
     secret: NotRequired[str]  # only from the call that set it

@@ -15,7 +15,7 @@ _WORST_FIRST = get_args(Health)
 
 def read_status(access: Access) -> Status:
     with access.session() as session:
-        rows: list[Any] = read_subscriptions(session)
+        rows: list[Any] = read_subscriptions(session, ("name", "url", "tenant", "active"))
         ages = [row["oldest_due_seconds"] for row in rows if row["active"]]
         shown: list[Any] = [
             {name: row[name] for name in SubscriptionHealth.__annotations__} for row in rows

@@ -1,7 +1,7 @@
 """Operations on subscriptions. `subscription` is an id or a name."""
 
 import builtins
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Unpack
@@ -22,17 +22,20 @@ from outbox_relay.subscriptions.sealing import (
     replace_credentials,
 )
 from outbox_relay.subscriptions.signing import new_secret, whsec_form
+from outbox_relay.values.labels import Label, label_text
 from outbox_relay.values.times import parse_duration
 
 _SQL = load_queries("subscriptions")
-_LIST = with_columns(_SQL["list"], [name for name, field in FIELDS.items() if field.is_shown])
+_SHOWN = tuple(name for name, field in FIELDS.items() if field.is_shown)
 _HIDDEN = "***"
 
 
-def read_subscriptions(session: Session, **filters: Any) -> list[Subscription]:
+def read_subscriptions(
+    session: Session, settings: Sequence[str] = _SHOWN, **filters: Any
+) -> list[Subscription]:
     """With their health, and without their secrets."""
     defaults = {"number": None, "search": None, "after": 0, "limit": None}
-    rows = session.rows(_LIST, **defaults | filters)
+    rows = session.rows(with_columns(_SQL["list"], settings), **defaults | filters)
     return [row | {"url": _without_credentials(row["url"])} for row in rows]
 
 
@@ -83,7 +86,7 @@ class Subscriptions:
             row["old_secrets"] = []
         fallback = None if grace is None else parse_duration(grace)
         with self._access.session() as session:
-            found = session.find_subscription(subscription)
+            found = session.find_for_change(subscription, row.get("tenant"))
             if row.get("url") == _without_credentials(found["url"]):
                 del row["url"]  # as it was shown
             sealed = self._seal(session, row, found["id"])
@@ -98,11 +101,11 @@ class Subscriptions:
 
     def pause(self, subscription: str | UUID) -> Subscription:
         """Events queue until it is resumed."""
-        return self.update(subscription, active=False)
+        return self.update(self.show(subscription)["id"], active=False)
 
     def resume(self, subscription: str | UUID) -> Subscription:
         """Also closes the circuit, and makes waiting retries due."""
-        return self.update(subscription, active=True)
+        return self.update(self.show(subscription)["id"], active=True)
 
     def retry(self, subscription: str | UUID) -> Subscription:
         """Makes waiting retries, and the next probe of an open circuit, due now."""
@@ -112,13 +115,18 @@ class Subscriptions:
             return _result(session, number)
 
     def rotate_secret(
-        self, subscription: str | UUID, *, secret: str | None = None, grace: str | timedelta = "24h"
+        self,
+        subscription: str | UUID,
+        *,
+        secret: str | None = None,
+        grace: str | timedelta = "24h",
+        tenant: Label | None = None,
     ) -> Subscription:
         """The old secret also signs until `grace` ends. A grace of 0 revokes every old one."""
         secret, period = new_secret() if secret is None else secret, parse_duration(grace)
         keyring = self._access.keyring
         with self._access.session() as session:
-            found = session.find_subscription(subscription)
+            found = _find_for_change(session, subscription, tenant)
             sealed = self._seal(session, {"secret": secret}, found["id"])
             with self._writing(session):
                 found = _lock(session, found)
@@ -132,14 +140,18 @@ class Subscriptions:
         from outbox_relay.admin.trial import send_test_request
 
         with self._access.session() as session:
-            number = session.find_subscription(subscription)["number"]
-            return send_test_request(self._access, session, number)
+            found = session.find_subscription(subscription)
+            self._check_not_held(found)
+            return send_test_request(self._access, session, found["number"])
 
-    def remove(self, subscription: str | UUID, *, force: bool = False) -> Subscription:
+    def remove(
+        self, subscription: str | UUID, *, force: bool = False, tenant: Label | None = None
+    ) -> Subscription:
         """Discards its queue and dead letters, so it wants `force` when there are any."""
         with self._access.session() as session:
-            number = session.find_subscription(subscription)["number"]
-            row = _result(session, number)
+            found = _find_for_change(session, subscription, tenant)
+            self._check_not_held(found)
+            row = _result(session, number := found["number"])
             pending = row["pending"] + session.row(_SQL["unrouted"], **row)["count"]
             if (pending or row["dead_letters"]) and not force:
                 lost = f"{pending} pending deliveries and {row['dead_letters']} dead letters"
@@ -147,7 +159,10 @@ class Subscriptions:
             session.rows(_SQL["delete"], number=number)
             return row
 
-    # A tenant's view overrides these three.
+    # A tenant's view overrides these four.
+
+    def _check_not_held(self, found: Row) -> None:
+        """Before what would get round an operator's pause."""
 
     def _read(self, given: Mapping[str, Any]) -> Row:
         row = read_settings(given)
@@ -181,6 +196,12 @@ class Subscriptions:
 
 def _without_credentials(url: str) -> str:
     return replace_credentials(url, lambda _: _HIDDEN)
+
+
+def _find_for_change(session: Session, reference: str | UUID, tenant: Label | None) -> Row:
+    if tenant is None:
+        return session.find_for_change(reference, None)
+    return session.as_tenant(label_text("tenant", tenant)).find_subscription(reference)
 
 
 def _lock(session: Session, found: Row) -> Row:

@@ -44,6 +44,10 @@ class TenantSubscriptions(Subscriptions):
             raise InvalidInput(f"a tenant cannot set a timeout over {seconds:g} seconds")
         return row
 
+    def _check_not_held(self, found: Row) -> None:
+        if "active" in found["operator_limits"]:
+            raise InvalidInput("a tenant cannot test or remove what an operator has paused")
+
     def _complete_change(self, change: Row, found: Row) -> Row:
         """What an operator may have sealed must not follow a tenant to an address of its choice."""
         if found["client_key_ref"] and change.keys() & {"url", "client_cert_pem"}:

@@ -102,7 +102,7 @@ def print_table(rows: Sequence[Mapping[str, Any]], *columns: str, empty: str = "
 
 
 def print_fields(row: Mapping[str, Any]) -> None:
-    shown = {name: value for name, value in row.items() if value is not None and value != []}
+    shown = {name: value for name, value in row.items() if value not in (None, [])}
     width = max(map(len, shown))
     for name, value in shown.items():
         text = "(set)" if name.endswith("_pem") else cell(name, value)

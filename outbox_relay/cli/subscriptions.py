@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from outbox_relay.admin.records import Subscription
 
 _named = click.argument("reference", metavar="SUBSCRIPTION")
+_owner = click.option("--tenant", help="The customer who manages it, if it is given by name.")
 
 
 def _report(verb: str, row: "Subscription", as_json: bool) -> None:
@@ -45,7 +46,8 @@ def add(address: str | None, url: str | None, as_json: bool, **options: Any) -> 
 @json_option
 def list_(search: str | None, as_json: bool) -> None:
     """List subscriptions, or those that mention SEARCH."""
-    columns = ("id", "name", "url", "event_types", "tenant", "health", "pending", "dead_letters")
+    columns = ["id", "name", "url", "event_types", "tenant", "self_service"]
+    columns += ["health", "pending", "dead_letters"]
     rows = admin().subscriptions.list(search)
     show(rows, as_json, lambda _: print_table(rows, *columns, empty="No subscriptions."))
 
@@ -56,7 +58,13 @@ def list_(search: str | None, as_json: bool) -> None:
 def show_(reference: str, as_json: bool) -> None:
     """Show a subscription's settings and health."""
     row = admin().subscriptions.show(reference)
-    show(row, as_json, lambda _: print_fields({**row, "cursor": None}))
+    show(
+        row,
+        as_json,
+        lambda _: print_fields(
+            {**row, "cursor": None, "operator_limits": row["operator_limits"] or None}
+        ),
+    )
 
 
 @subscription.command()
@@ -104,6 +112,7 @@ def retry(reference: str, as_json: bool) -> None:
 @_named
 @click.option("--secret", help="Generated if left out; - reads standard input.")
 @click.option("--grace", default="24h", show_default=True, help="For the old one; 0 revokes.")
+@_owner
 @json_option
 def rotate_secret(reference: str, as_json: bool, **options: Any) -> None:
     """Set a new secret. The old one keeps signing for a while."""
@@ -128,7 +137,8 @@ def test(reference: str, as_json: bool) -> int:
 @subscription.command()
 @_named
 @click.option("--force", is_flag=True, help="Discard its queue and dead letters.")
+@_owner
 @json_option
-def remove(reference: str, force: bool, as_json: bool) -> None:
+def remove(reference: str, as_json: bool, **options: Any) -> None:
     """Delete a subscription."""
-    _report("Removed", admin().subscriptions.remove(reference, force=force), as_json)
+    _report("Removed", admin().subscriptions.remove(reference, **options), as_json)

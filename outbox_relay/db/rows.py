@@ -71,3 +71,4 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     response: str | None = None
     delay: float | None = None
     chunks_sent: int = 0
+    version: int | None = None  # of the subscription, for a dead letter

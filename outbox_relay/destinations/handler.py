@@ -37,6 +37,7 @@ _NOT_STARTED = Result("postponed")
 _TIMED_OUT = Result(
     "retry", error_code="HANDLER_TIMEOUT", error="the handler timed out", timed_out=True
 )
+_NOT_ITS_FAULT = (psycopg.errors.ReadOnlySqlTransaction, psycopg.errors.InternalError_)
 _FREE_LOSSES = 3
 _CONNECTIONS = 10
 
@@ -135,7 +136,7 @@ class HandlerDestination(Destination):
                 raise TimeoutError  # the handler swallowed the cancellation, or never yielded
             _require_usable(conn)
             await _end(conn, _acknowledgement(delivery, time.monotonic() - started, trace))
-        except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+        except BaseException as error:  # sys.exit too
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None  # the relay has abandoned it
             if time.monotonic() - started >= self._subscription.timeout:
@@ -150,8 +151,8 @@ class HandlerDestination(Destination):
     def _is_the_databases_failure(
         self, conn: Connection, error: BaseException, delivery: Delivery
     ) -> bool:
-        """A restart or failover, unless this very event keeps bringing it about."""
-        if not (conn.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction)):
+        """A restart, failover or migration, unless this very event keeps bringing it about."""
+        if not (conn.broken or isinstance(error, _NOT_ITS_FAULT)):
             return False
         self._losses[delivery.event_seq] += 1
         if self._losses[delivery.event_seq] <= _FREE_LOSSES:

@@ -55,7 +55,7 @@ def save(request: Request, admin: TheAdmin, id: str, form: FormFields) -> Respon
     before = from_form(to_form(found))
     changes = {name: value for name, value in from_form(form).items() if value != before[name]}
     try:
-        admin.subscriptions.update(id, **changes)
+        admin.subscriptions.update(found["id"], **changes)
     except InvalidInput as error:
         return _form_page(request, status=400, s=found, form=form, problem=error)
     return redirect(f"/subscriptions/{found['id']}", done="update")

@@ -188,9 +188,12 @@ begin
             lost_leases = p.lost_leases + (p.lease is not null and (p.lost_leases < 2 or p.watched))::integer
         from unnest(picked) with ordinality chosen (row, place) where p.ctid = chosen.row
         returning p.*, chosen.place
-    ), tenants as materialized (
-        select jsonb_object_agg(number, (select tenant from outbox.subscriptions s where s.number = claimed.number)) as of
-        from (select distinct subscription from leased) claimed (number)
+    ), owners as materialized (
+        -- As documents, since a join could take time in proportion to rows times subscriptions.
+        select jsonb_object_agg(subscription, s.tenant) as tenants,
+               jsonb_object_agg(subscription, true) filter (where s.self_service) as self_service
+        from (select distinct subscription from leased) claimed
+        left join lateral (select tenant, self_service from outbox.subscriptions where number = subscription offset 0) s on true
     )
     select json_agg(json_build_array(
                p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
@@ -202,22 +205,24 @@ begin
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
     into deliveries, payloads, refused
-    from (select * from leased order by place) p
+    from (select leased.*, tenants ->> subscription::text as tenant,
+                 self_service -> subscription::text is not null as self_service
+          from leased, owners order by place) p
     left join lateral (
         select * from outbox.events where seq = p.event_seq and (id = p.event_id) is not false
-           and outbox.fits_tenant((select tenants.of from tenants) ->> p.subscription::text, tenant)
+           and outbox.may_receive(p.tenant, p.self_service, tenant, type, id)
         offset 0
     ) e on true;
 
     if refused is not null then
-        perform outbox.lock_lanes(exclusive => false), outbox.require_full_view();
+        perform outbox.require_full_view();
         update outbox.pending p set lease = null, lease_until = null from unnest(refused) r
         where p.event_seq = r.event_seq and p.subscription = r.subscription;
         perform outbox.mend(array(
             select v::outbox.violation from unnest(refused) r,
             lateral (select * from outbox.violations()
                      where event_seq = r.event_seq and subscription = r.subscription offset 0) v
-        ));
+        )) where outbox.try_lock_lanes(); -- whoever has that lock may be waiting for these rows
     end if;
 end $$;
 

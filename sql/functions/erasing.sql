@@ -49,18 +49,29 @@ begin
     return marked;
 end $$;
 
+-- Deletes those of the erased events that have finished. The caller holds the routing lock.
+create function outbox.delete_erased(seqs bigint[]) returns integer language plpgsql as $$
+declare
+    finished constant bigint[] := outbox.finished(seqs, 'infinity');
+    notices constant bigint[] := outbox.notices_about(finished);
+begin
+    perform outbox.mark_erased(notices); -- they may have deliveries of their own to finish
+    return outbox.delete_events(finished || outbox.finished(notices, 'infinity'));
+end $$;
+
 -- A tenant's erasure. An event that the operator's subscriptions still wait for is left to them,
 -- and `prune_erased` deletes it later.
 create procedure outbox.erase_for_tenant(seqs bigint[], inout done integer = null) language plpgsql as $$
 declare
-    notices bigint[];
+    own_notices bigint[];
 begin
     call outbox.begin_read_committed();
     perform outbox.lock_lanes(exclusive => true);
-    notices := outbox.notices_about(seqs);
+    own_notices := array(select seq from outbox.events
+                         where seq in (select unnest(outbox.notices_about(seqs)))
+                           and tenant is not null and not outbox.is_hidden(id));
     done := outbox.mark_erased(seqs);
-    perform outbox.mark_erased(notices);
-    perform outbox.delete_events(outbox.finished(seqs || notices, 'infinity'));
+    perform outbox.mark_erased(own_notices), outbox.delete_erased(seqs || own_notices);
     commit;
 end $$;
 
@@ -76,10 +87,7 @@ begin
     pruned := 0;
     if seqs is not null then
         perform outbox.lock_routing();
-        seqs := outbox.finished(seqs, 'infinity');
-        -- Notices may have come since, and may have deliveries of their own to finish.
-        perform outbox.mark_erased(outbox.notices_about(seqs));
-        pruned := outbox.delete_events(outbox.finished(seqs || outbox.notices_about(seqs), 'infinity'));
+        pruned := outbox.delete_erased(seqs);
     end if;
     commit;
 end $$;

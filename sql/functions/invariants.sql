@@ -25,6 +25,9 @@ create function outbox.violations() returns setof outbox.violation language sql 
     end as rule offset 0) broken
     where broken.rule is not null
     union all
+    select 'dead letter with no event', event_seq, subscription from outbox.dead d
+    where open and (select true from outbox.events where seq = d.event_seq) is null
+    union all
     select 'below a floor', event_seq, null from outbox.unrouted
     where event_seq < (select max(routing_floor) from outbox.live_relays)
 $$;
@@ -45,6 +48,8 @@ begin
             where event_seq = v.event_seq and subscription = v.subscription
               and (v.rule = 'no head' or (not held and outbox.is_free(lease_until)));
             continue when not found;
+        elsif v.rule = 'dead letter with no event' then
+            perform outbox.delete_history(array[v.event_seq]);
         elsif v.rule = 'below a floor' then
             continue;
         else
@@ -106,7 +111,10 @@ declare
     mended outbox.violation[];
     delayed integer;
 begin
-    from_seq := (select event_seq from outbox.pending where event_seq > first_seq order by event_seq offset 2000 limit 1);
+    from_seq := least(
+        (select event_seq from outbox.pending where event_seq > first_seq order by event_seq offset 2000 limit 1),
+        (select event_seq from outbox.dead where event_seq > first_seq order by event_seq offset 2000 limit 1)
+    );
     last_seq := coalesce(from_seq - 1, 9223372036854775807);
     if exists (select from outbox.violations() where event_seq between first_seq and last_seq and subscription is not null) then
         perform outbox.lock_lanes(exclusive => true);

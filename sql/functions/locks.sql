@@ -20,6 +20,9 @@ begin
     end if;
 end $$;
 
+create function outbox.try_lock_lanes() returns boolean language sql
+return pg_try_advisory_xact_lock_shared(1869968482, 2);
+
 -- Whatever takes those locks is a procedure that commits before it answers, so a frozen client
 -- holds no lock. This starts its transaction, whatever the session's default isolation.
 create procedure outbox.begin_read_committed() language plpgsql as $$

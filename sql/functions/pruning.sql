@@ -16,8 +16,8 @@ declare
     ids uuid[];
 begin
     perform outbox.require_full_view(), outbox.delete_history(seqs);
-    with gone as (delete from outbox.events where seq = any(seqs) returning id, tenant)
-    select array_agg(case when tenant is not null then id end) into ids from gone;
+    with gone as (delete from outbox.events where seq = any(seqs) returning id)
+    select array_agg(id) into ids from gone;
     delete from outbox.hidden where event_id = any(ids);
     return coalesce(cardinality(ids), 0);
 end $$;

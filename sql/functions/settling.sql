@@ -13,7 +13,8 @@ create type outbox.outcome as (
     response text,
     trace_id text,
     delay double precision,
-    chunks_sent integer
+    chunks_sent integer,
+    version integer -- of the subscription, for a dead letter
 );
 
 -- The relay's own events. Their key lets erasure find them.
@@ -121,6 +122,10 @@ begin
 
     for place in 1 .. coalesce(cardinality(others), 0) loop
         o := others[place];
+        if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
+            o.verdict := 'retry'; -- what has changed meanwhile may be its mend
+            o.delay := 0;
+        end if;
         if o.verdict <> 'dead' then
             update outbox.pending set
                 lease = null, lease_until = null, watched = false,

@@ -60,6 +60,21 @@ begin
     end;
 end $$;
 
+create function outbox.filter_problem(filter jsonb) returns text language plpgsql immutable as $$
+declare
+    most constant integer := 65536;
+begin
+    return case
+    when filter @? 'strict $.**{2000}' then 'filter is nested too deep'
+    -- Its numbers first: 1e100000 is short to store, and long to write out.
+    when exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
+                              from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
+                 where digits > most)
+        then 'filter has numbers of over 64 KiB when written out'
+    when octet_length(filter::text) > most then 'filter must be at most 64 KiB'
+    end;
+end $$;
+
 -- What is wrong with a change, given what the subscription was and what it holds.
 create function outbox.change_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
 language plpgsql as $$
@@ -68,8 +83,8 @@ declare
 begin
     if s.id <> before.id or s.number <> before.number then
         return 'the id of a subscription cannot change';
-    elsif s.filter is distinct from before.filter and s.filter @? 'strict $.**{2000}' then
-        return 'filter is nested too deep';
+    elsif s.filter is distinct from before.filter and outbox.filter_problem(s.filter) is not null then
+        return outbox.filter_problem(s.filter);
     elsif before.id is null or (s.tenant is not distinct from before.tenant and s.self_service <= before.self_service) then
         return null;
     end if;

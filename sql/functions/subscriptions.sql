@@ -3,6 +3,9 @@
 create function outbox.is_sealed(value text) returns boolean language sql immutable
 return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
 
+create function outbox.without_credentials(url text) returns text language sql immutable
+return regexp_replace(url, '^([a-z]+://)[^/?#]*@', E'\\1');
+
 -- Random, not counted: after a failover, a counted one could come again with other settings.
 create function outbox.new_version() returns integer language sql volatile
 return uuid_hash(gen_random_uuid());
@@ -40,7 +43,7 @@ begin
 end $$;
 
 create function outbox.check_subscription() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
         failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
@@ -65,6 +68,10 @@ begin
     new.starting_seq := coalesce(new.starting_seq, old.starting_seq, outbox.next_event_seq());
     if new.starting_seq is distinct from old.starting_seq then
         new.started_at := case when new.starting_seq <= outbox.next_event_seq() then clock_timestamp() end;
+    end if;
+    if outbox.without_credentials(new.url) <> outbox.without_credentials(old.url) then
+        new := outbox.without_failures(new); -- they were another endpoint's
+        perform outbox.hasten_retries(new.number);
     end if;
     new.needs := outbox.needs(new);
     new.version := outbox.new_version();
@@ -96,6 +103,9 @@ begin
         insert into outbox.routes
         select distinct coalesce(new.tenant, ''), pattern, new.number
         from unnest(coalesce(new.event_types, '{*}')) pattern;
+    end if;
+    if old.self_service and not new.self_service then
+        perform outbox.hide_notices(old);
     end if;
     -- A new subscription too: events may be routed before its transaction commits.
     if tg_op = 'INSERT' or new.starting_seq < old.starting_seq then

@@ -18,22 +18,37 @@ begin
     return exists (select from outbox.hidden where event_id = id);
 end $$;
 
+create function outbox.is_for_tenants(event_type text, event_id uuid) returns boolean language sql stable
+return outbox.is_published(event_type) and not outbox.is_hidden(event_id);
+
 -- Whether a subscription may be sent an event, whatever its types and filter.
--- With `self_service`, this is also whether that tenant may see the event.
 create function outbox.may_receive(
     subscription_tenant text, self_service boolean, event_tenant text, event_type text, event_id uuid
 ) returns boolean language sql stable
 return outbox.fits_tenant(subscription_tenant, event_tenant)
-   and (not self_service or (outbox.is_published(event_type) and not outbox.is_hidden(event_id)));
+   and (not self_service or outbox.is_for_tenants(event_type, event_id));
 
 -- `scope` is the tenant who is looking, or null for an operator.
 create function outbox.shows_event(scope text, tenant text, event_type text, event_id uuid) returns boolean
 language sql stable
-return scope is null or (tenant = scope collate "C" and outbox.may_receive(scope, true, tenant, event_type, event_id));
+return scope is null or (tenant = scope collate "C" and outbox.is_for_tenants(event_type, event_id));
 
 create function outbox.shows_subscription(scope text, tenant text, self_service boolean) returns boolean
 language sql immutable
 return scope is null or (tenant = scope and self_service);
+
+create function outbox.notice_types() returns text[] language sql immutable
+return '{outbox.delivery.dead, outbox.subscription.disabled}'::text[];
+
+-- When an operator takes a subscription back, what was said of it goes too.
+create function outbox.hide_notices(s outbox.subscriptions) returns void language plpgsql as $$
+begin
+    insert into outbox.hidden (event_id, event_seq)
+    select id, seq from outbox.events
+    where tenant = s.tenant collate "C" and type = any(outbox.notice_types() collate "C")
+      and case when starts_with(type, 'outbox.') then payload ->> 'subscription_id' end = s.id::text
+    on conflict do nothing;
+end $$;
 
 -- The types that two names or patterns have in common, as one of the two; or null.
 create function outbox.overlap(one text, other text) returns text language sql immutable
@@ -53,8 +68,9 @@ begin
         return 'no event types are published yet, so there is nothing to subscribe to';
     end if;
     select min(wanted) into unknown from unnest(s.event_types) wanted
-    where not outbox.is_published(wanted) and (before.self_service and wanted = any(before.event_types)) is not true
-      and not exists (select from unnest(choices) choice where outbox.overlap(wanted, choice) is not null);
+    where (before.self_service and wanted = any(before.event_types)) is not true and not exists (
+        select from unnest(choices || outbox.notice_types()) choice where outbox.overlap(wanted, choice) is not null
+    );
     return 'the event type ' || unknown || ' is not published; choose from ' || array_to_string(choices[1 : 100], ', ')
         || case when cardinality(choices) > 100 then ' and ' || cardinality(choices) - 100 || ' more' else '' end;
 end $$;

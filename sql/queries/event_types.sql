@@ -32,3 +32,6 @@ select id, name, tenant from outbox.subscriptions where self_service and number 
 
 -- name: wait_for_routing
 select outbox.lock_routing();
+
+-- name: covering
+select max(name) as name from outbox.event_types where name = any(outbox.patterns(%(name)s) collate "C");

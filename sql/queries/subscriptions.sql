@@ -1,10 +1,11 @@
 -- `scope` is the one tenant that the caller may see, or null for all.
 
 -- name: find
-select id, number, url, secret, secret_is_text, headers, old_secrets, version, client_key_ref, self_service
+-- An operator's own subscription comes before its customers' of the same name. `owner` picks a customer's.
+select id, number, url, secret, secret_is_text, old_secrets, client_key_ref, tenant, self_service, operator_limits
 from outbox.subscriptions
 where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
-order by id = %(id)s desc nulls last, self_service limit 2;
+order by id = %(id)s desc nulls last, self_service, tenant = %(owner)s desc nulls last limit 2;
 
 -- name: list
 with chosen as (
@@ -12,7 +13,7 @@ with chosen as (
     where outbox.shows_subscription(%(scope)s, tenant, self_service)
       and (%(number)s::integer is null or number = %(number)s) and number > %(after)s
       and (%(search)s::text is null or strpos(lower(concat_ws(' ', id, name, tenant,
-           regexp_replace(url, '^([a-z]+://)[^/?#]*@', E'\\1'), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
+           outbox.without_credentials(url), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
     order by number limit %(limit)s
 )
 select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_keys(s.headers)) as header_names,
@@ -26,7 +27,7 @@ select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_ke
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
        s.consecutive_failures, s.failing_since, s.probe_at as next_probe_at, s.auto_disabled_at,
-       s.auto_disabled_reason, s.fault, s.created_at, s.number as cursor
+       s.auto_disabled_reason, s.fault, s.operator_limits, s.created_at, s.number as cursor
 from chosen s
 left join (
     select subscription, count(*), min(due) as oldest from outbox.pending

@@ -240,7 +240,13 @@ def test_a_filter_keeps_its_numbers_through_the_command(outbox, number):
 
 
 def test_a_filter_that_cannot_be_stored_is_refused(outbox):
-    for bad in ('{"n": NaN}', {"n": float("inf")}, "[" * 5000 + "]" * 5000, '{"n": 1e999999}'):
+    too_large = [
+        "[" * 5000 + "]" * 5000,
+        '{"n": 1e999999}',
+        f"[{'1e131000,' * 9000}1]",
+        ["x" * 70000],
+    ]
+    for bad in ('{"n": NaN}', {"n": float("inf")}, *too_large):
         with pytest.raises(InvalidInput):
             outbox.subscribe(filter=bad)
     with pytest.raises(psycopg.errors.CheckViolation, match="too deep"):

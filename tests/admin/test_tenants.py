@@ -143,7 +143,7 @@ def test_what_is_routed_as_the_tenant_changes_is_not_sent(outbox, receiver):
 def test_sealed_headers_do_not_follow_a_tenant_to_another_origin(outbox, receiver):
     secret = {"Authorization": "the operator's"}
     url = receiver.url.replace("//", "//user:password@")
-    outbox.subscribe(url, name="s", tenant="acme", self_service=True, headers=secret)
+    added = outbox.subscribe(url, name="s", tenant="acme", self_service=True, headers=secret)
     theirs = outbox.tenant("acme").subscriptions
     assert theirs.update("s", url=f" {receiver.url.upper()}/moved")["header_names"] == [*secret]
     with RecordingReceiver() as elsewhere:
@@ -151,7 +151,9 @@ def test_sealed_headers_do_not_follow_a_tenant_to_another_origin(outbox, receive
         assert theirs.test("s")["delivered"]
         assert "Authorization" not in elsewhere.requests[0].headers
     assert theirs.update("s", url=receiver.url, headers={"A": "1"})["header_names"] == ["A"]
-    assert outbox.admin.subscriptions.update("s", url="http://a.test")["header_names"] == ["A"]
+    assert outbox.admin.subscriptions.update(added["id"], url="http://a.test")["header_names"] == [
+        "A"
+    ]
 
 
 @pytest.mark.parametrize("by", ["Admin", "SQL"])
@@ -165,11 +167,44 @@ def test_a_tenant_cannot_undo_an_operators_pause(outbox, receiver, by):
     else:
         outbox.admin.subscriptions.pause("s")
     theirs.pause("s")
-    with pytest.raises(InvalidInput, match="an operator has paused"):
-        theirs.resume("s")
+    for call in (theirs.resume, theirs.test, theirs.remove):
+        with pytest.raises(InvalidInput, match="an operator has paused"):
+            call("s")
     outbox.admin.subscriptions.resume("s")
     theirs.pause("s")
+    outbox.admin.subscriptions.update("s", tenant="acme", self_service=True)  # as it already is
     assert theirs.resume("s")["active"]
+
+
+def test_handing_a_subscription_over_keeps_the_operators_limits(outbox):
+    outbox.subscribe(name="s", tenant="acme", rate_limit=2.5, active=False)
+    handed_over = outbox.admin.subscriptions.update("s", self_service=True)
+    assert handed_over["operator_limits"] == {"rate_limit": 2.5, "active": 0}
+
+
+def test_a_bare_name_never_changes_a_customers_subscription(outbox, receiver):
+    ours = outbox.subscribe(name="audit")
+    theirs = [outbox.tenant(t).subscriptions.add(receiver.url, name="audit") for t in ("a", "b")]
+    operator = outbox.admin.subscriptions
+    assert operator.remove("audit")["id"] == ours["id"]
+    assert operator.update("audit", tenant="b", description="B's")["id"] == theirs[1]["id"]
+    outbox.ok("subscription", "rotate-secret", "audit", "--tenant", "b")
+    outbox.ok("subscription", "remove", "audit", "--tenant", "b")
+    assert operator.pause("audit")["id"] == theirs[0]["id"]
+    for call in (operator.update, operator.rotate_secret, operator.remove):
+        with pytest.raises(InvalidInput, match="is a customer's"):
+            call("audit")
+    with pytest.raises(InvalidInput, match="cannot act for another"):
+        outbox.tenant("b").subscriptions.remove("audit", tenant="a")
+
+
+def test_a_claim_checks_the_catalogue_as_it_is_now(outbox):
+    outbox.tenant("acme").subscriptions.add("https://a.test")
+    outbox.emit(tenant="acme")
+    outbox.route()
+    outbox.db.execute("delete from outbox.event_types")
+    assert outbox.claim() == []
+    assert outbox.rows("select status from outbox.deliveries") == [("discarded",)]
 
 
 def test_a_tenant_resumes_what_a_relay_has_disabled(outbox, receiver):
@@ -187,13 +222,13 @@ def test_a_tenant_tightens_an_operators_limit_and_cannot_loosen_it(outbox, recei
     theirs = outbox.tenant("acme").subscriptions
     theirs.add(receiver.url, name="s", **{limit: 2})
     theirs.update("s", **{limit: 5})  # its own limit
-    outbox.admin.subscriptions.update("s", **{limit: 5})
+    outbox.admin.subscriptions.update("s", tenant="acme", **{limit: 5})
     for allowed in (1, 5):
         theirs.update("s", **{limit: allowed})
     for looser in (6, None):
         with pytest.raises(InvalidInput, match=f"{limit}, which an operator has limited to 5"):
             theirs.update("s", **{limit: looser})
-    outbox.admin.subscriptions.update("s", **{limit: None})
+    outbox.admin.subscriptions.update("s", tenant="acme", **{limit: None})
     theirs.update("s", **{limit: 6})
 
 
@@ -228,6 +263,10 @@ def test_subscribing_to_what_is_not_published_lists_the_choices(outbox, receiver
         theirs.add(receiver.url, event_types="order.paid, user.created")
     with pytest.raises(InvalidInput, match=choices):
         theirs.update(added["id"], event_types="user.*")
+    with pytest.raises(InvalidInput, match="not published"):
+        theirs.add(receiver.url, event_types="outbox.delivery.ded")
+    with pytest.raises(NotFound, match="as part of 'order"):
+        catalogue.unpublish("order.paid")
     for name in ("order.*", "invoice.paid"):
         catalogue.unpublish(name, force=True)
     with pytest.raises(InvalidInput, match="no event types are published"):
@@ -246,7 +285,9 @@ def test_the_catalogue_through_the_commands(outbox, tmp_path):
     theirs = outbox.tenant("acme")
     assert [row["schema"] for row in theirs.event_types.list()] == [{"type": "object"}, None]
     theirs.subscriptions.add("https://a.test", name="books", event_types="invoice.*")
-    assert "cut off books of acme" in outbox.cli("event-type", "unpublish", "invoice.paid").stderr
+    assert (
+        "cut off 'books' of 'acme'" in outbox.cli("event-type", "unpublish", "invoice.paid").stderr
+    )
     assert "cut off 0 subscriptions" in outbox.ok("event-type", "unpublish", "order.*")
     assert "cut off 1 sub" in outbox.ok("event-type", "unpublish", "invoice.paid", "--force")
     assert "no event type is published" in outbox.cli("event-type", "unpublish", "a").stderr
@@ -267,7 +308,7 @@ def test_unpublishing_discards_what_tenants_have_queued_of_that_type(outbox, rec
         outbox.emit(event_type, event_type, tenant="acme", key="k")
     outbox.ok("run", "--drain")
     acme.subscriptions.update("s", event_types="order.paid")  # so only its queue is at stake
-    with pytest.raises(InvalidInput, match="cut off s of acme"):
+    with pytest.raises(InvalidInput, match="cut off 's' of 'acme'"):
         catalogue.unpublish("order.*")
     assert len(catalogue.list()) == 2
     assert [row["name"] for row in catalogue.unpublish("order.*", force=True)] == ["s"]
@@ -315,6 +356,8 @@ def test_a_tenant_hears_only_of_its_own_subscriptions(outbox, receiver):
     stories = [acme.events.story(event["id"]) for event in acme.events.search()]
     assert len(stories) == 2
     assert "fraud" not in str(stories)
+    outbox.admin.subscriptions.update("own", tenant="acme", self_service=False)
+    assert [event["type"] for event in acme.events.search()] == ["order.paid"]
 
 
 @pytest.mark.parametrize("routed", [False, True])
@@ -352,12 +395,15 @@ def test_a_tenants_erasure_of_finished_work_leaves_no_trace(outbox, receiver):
 
 def test_an_operators_dead_letter_outlasts_a_tenants_erasure(outbox, receiver):
     receiver.respond = gate = Gate()
-    outbox.subscribe(tenant="acme", max_attempts=1)
-    event_id = outbox.emit(tenant="acme")
+    outbox.subscribe(tenant="*", max_attempts=1)
+    erased_in_flight, erased_dead = outbox.emit_many([1, 2], tenant="acme")
     with outbox.running():
-        receiver.wait_for(1)
-        outbox.tenant("acme").events.erase([event_id])
+        receiver.wait_for(2)
+        outbox.tenant("acme").events.erase(erased_in_flight)
         gate.open(500)
         outbox.wait_until_idle()
-    assert (outbox.admin.prune(), outbox.admin.dead_letters.discard(all=True)) == (0, 1)
-    assert outbox.admin.prune() == 2  # with the notice of its death
+    outbox.tenant("acme").events.erase([erased_dead])
+    assert outbox.count("outbox.events") == 4
+    assert (outbox.admin.prune(), outbox.admin.dead_letters.discard(all=True)) == (0, 2)
+    assert outbox.admin.prune() == 4  # with the notices of their deaths
+    assert outbox.count("outbox.hidden") == 0

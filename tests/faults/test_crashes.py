@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import pytest
 
@@ -14,9 +15,15 @@ app = Relay()
 @app.handler("work")
 async def work(conn, event):
     await conn.execute("insert into effects values (%s)", [event.payload])
-    await asyncio.sleep(0.05 if event.payload == "deadly" else 0.2)
+    await asyncio.sleep(0.05 if len(event.payload) > 1 else 0.2)
     if event.payload == "deadly":
         os._exit(1)
+    if event.payload == "exits in a task":
+        await asyncio.gather(exit_now())
+
+
+async def exit_now():
+    sys.exit(2)
 
 
 def test_an_event_that_keeps_killing_relays_dies_alone(outbox, receiver):
@@ -25,7 +32,7 @@ def test_an_event_that_keeps_killing_relays_dies_alone(outbox, receiver):
     outbox.subscribe("handler:work")
     outbox.subscribe()
     outbox.emit_many(["a", "b", "deadly", "c", "d"])
-    outbox.emit_many(["deadly", "behind it"], key=lambda _: "k")
+    outbox.emit_many(["exits in a task", "behind it"], key=lambda _: "k")
     arguments = ["run", "--drain", "--app", "tests.faults.test_crashes:app"]
     deaths = 0
     while outbox.cli(*arguments, lease="1s", tick="100ms").returncode:

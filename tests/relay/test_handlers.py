@@ -91,6 +91,10 @@ async def exit_the_program(*_):
     sys.exit(2)
 
 
+async def interrupt(*_):
+    raise KeyboardInterrupt
+
+
 async def cancel_itself(*_):
     raise asyncio.CancelledError
 
@@ -108,9 +112,11 @@ async def cancel_itself(*_):
         (swallow_commit_then_start_afresh, "HANDLER_ERROR"),
         (lambda conn, _: conn.execute("rollback"), "HANDLER_ERROR"),
         (lambda conn, _: conn.execute("set transaction read only"), None),
+        (lambda conn, _: conn.execute("do $$ begin raise internal_error; end $$"), None),
         (swallow_failure, "HANDLER_ERROR"),
         (cancel_itself, "HANDLER_ERROR"),
         (exit_the_program, "HANDLER_ERROR"),
+        (interrupt, "HANDLER_ERROR"),
         (lambda *_: asyncio.sleep(60), "HANDLER_TIMEOUT"),
         (lambda conn, _: conn.execute("select pg_sleep(60)"), "HANDLER_TIMEOUT"),
         (swallow_time_out, "HANDLER_TIMEOUT"),

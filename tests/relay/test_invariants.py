@@ -10,6 +10,10 @@ from psycopg.types.json import Json
 
 from tests.support.outbox import ROOT, Gate, data_of, wait_until
 
+ORPHANED_LETTER = """
+insert into outbox.dead (event_seq, subscription, attempts, error_code) values (9, 1, 1, 'X')
+"""
+
 
 def settle(conn, seq):
     outcome = {"event_seq": seq, "subscription": 1, "lease": 1, "verdict": "delivered"}
@@ -47,6 +51,7 @@ def test_a_lane_gets_its_head_while_the_follower_is_being_written(outbox, meanwh
         ("update outbox.pending set due = null", "no head", "keys are stuck", [1, 2]),
         ("update outbox.pending set due = now()", "second head", "could overtake", [1, 2]),
         ("delete from outbox.events where seq = 1", "no event", "have no event", [2]),
+        (ORPHANED_LETTER, "dead letter with no event", "dead letters have no", [1, 2]),
         ("update outbox.pending set subscription = 9", "no subscription", "no subscription", []),
     ],
 )
@@ -106,6 +111,16 @@ def test_a_reused_event_number_never_meets_old_state(outbox, receiver, emptying)
     assert arrived == [("/a", "new"), *(("/b", number) for number in range(10))]
     assert outbox.admin.dead_letters.list() == []
     assert outbox.count("outbox.attempts") == 11
+
+
+def test_after_the_numbering_restarts_a_subscription_starts_at_the_first_event(outbox, receiver):
+    outbox.subscribe(starting_seq=50)
+    outbox.db.execute("truncate outbox.events restart identity")
+    outbox.db.execute(
+        "insert into outbox.events (type, payload, created_at) values ('a', '1', 'epoch')"
+    )
+    outbox.deliver()
+    assert data_of(receiver.requests) == [1]
 
 
 def test_a_stale_delivery_is_not_taken_for_a_new_event_of_the_same_tenant(outbox, receiver):

@@ -140,6 +140,20 @@ def test_idle_time_is_not_failing_time(outbox, receiver, bad_events):
     assert outbox.health(subscription) == "healthy"
 
 
+def test_a_new_url_inherits_neither_an_outage_nor_a_dead_letter(outbox, receiver):
+    receiver.respond = gate = Gate()
+    outbox.subscribe("/old", name="s", retry_client_errors=False)
+    outbox.emit()
+    outbox.start(tick="1h")
+    receiver.wait_for(1)
+    outbox.db.execute("update outbox.subscriptions set consecutive_failures = 19, probe_at = now()")
+    assert outbox.admin.subscriptions.update("s", url=receiver.url)["health"] == "healthy"
+    receiver.respond = 200
+    gate.open(404)
+    outbox.wait_until_idle()
+    assert outbox.rows("select status from outbox.deliveries") == [("delivered",)]
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -31,12 +31,9 @@ class Quarantine:
             async with self._door:
                 await self._empty.wait()
                 await self._watch(delivery, True)
-                try:
-                    yield
-                finally:
-                    # At once: its outcome may not be settled when the next suspect runs.
-                    with suppress(*OUTAGE):
-                        await self._watch(delivery, False)
+                yield  # if this is cancelled, the process may be on its way down
+                with suppress(*OUTAGE):  # now, since the next suspect may run before it is settled
+                    await self._watch(delivery, False)
             return
         async with self._door:
             self._inside += 1

@@ -32,7 +32,7 @@ def judge(attempt: Attempt, delivery: Delivery) -> Outcome:
     elif result.verdict == "gone":
         outcome.verdict = "retry"  # once the subscription is resumed
     elif result.verdict == "rejected" or number >= subscription.max_attempts:
-        outcome.verdict = "dead"
+        outcome.verdict, outcome.version = "dead", subscription.version
     else:
         outcome.verdict = "retry"
     return outcome

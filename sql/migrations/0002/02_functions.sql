@@ -9,11 +9,11 @@ do $$
 begin
     execute coalesce('drop routine ' || (
         select string_agg(oid::regprocedure::text, ', ') from pg_proc
-        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, record_health, match_events, requeue, dead_matches, as_replays, enqueue, backfill, take_throttle, pick_probe, with_followers, pick, lease, prospects, widen_wants, survey}')
+        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, record_health, match_events, requeue, dead_matches, as_replays, enqueue, backfill, bury, take_throttle, pick_probe, with_followers, pick, lease, prospects, widen_wants, survey}')
     ), '');
 end $$;
 
-drop type if exists outbox.health, outbox.match, outbox.prospect, outbox.poll_request;
+drop type if exists outbox.health, outbox.match, outbox.prospect, outbox.outcome, outbox.poll_request;
 
 create type outbox.health as (
     subscription integer,
@@ -118,7 +118,7 @@ declare
 begin
     return case
     when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
-        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(regexp_replace(s.url, '^(https?://)[^/?#]*@', E'\\1')) > 4096
+        or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
         then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
@@ -254,6 +254,9 @@ begin
     delete from outbox.dead;
     delete from outbox.unsent;
     delete from outbox.hidden;
+    update outbox.subscriptions set starting_seq = 1 where outbox.next_event_seq() = 1 and number in (
+        select number from outbox.subscriptions where starting_seq > 1 for no key update skip locked
+    );
     return null;
 end $$;
 
@@ -304,16 +307,26 @@ begin
     return marked;
 end $$;
 
+create or replace function outbox.delete_erased(seqs bigint[]) returns integer language plpgsql as $$
+declare
+    finished constant bigint[] := outbox.finished(seqs, 'infinity');
+    notices constant bigint[] := outbox.notices_about(finished);
+begin
+    perform outbox.mark_erased(notices); -- they may have deliveries of their own to finish
+    return outbox.delete_events(finished || outbox.finished(notices, 'infinity'));
+end $$;
+
 create or replace procedure outbox.erase_for_tenant(seqs bigint[], inout done integer = null) language plpgsql as $$
 declare
-    notices bigint[];
+    own_notices bigint[];
 begin
     call outbox.begin_read_committed();
     perform outbox.lock_lanes(exclusive => true);
-    notices := outbox.notices_about(seqs);
+    own_notices := array(select seq from outbox.events
+                         where seq in (select unnest(outbox.notices_about(seqs)))
+                           and tenant is not null and not outbox.is_hidden(id));
     done := outbox.mark_erased(seqs);
-    perform outbox.mark_erased(notices);
-    perform outbox.delete_events(outbox.finished(seqs || notices, 'infinity'));
+    perform outbox.mark_erased(own_notices), outbox.delete_erased(seqs || own_notices);
     commit;
 end $$;
 
@@ -328,9 +341,7 @@ begin
     pruned := 0;
     if seqs is not null then
         perform outbox.lock_routing();
-        seqs := outbox.finished(seqs, 'infinity');
-        perform outbox.mark_erased(outbox.notices_about(seqs));
-        pruned := outbox.delete_events(outbox.finished(seqs || outbox.notices_about(seqs), 'infinity'));
+        pruned := outbox.delete_erased(seqs);
     end if;
     commit;
 end $$;
@@ -388,6 +399,9 @@ begin
         perform pg_advisory_xact_lock_shared(1869968482, 2);
     end if;
 end $$;
+
+create or replace function outbox.try_lock_lanes() returns boolean language sql
+return pg_try_advisory_xact_lock_shared(1869968482, 2);
 
 create or replace procedure outbox.begin_read_committed() language plpgsql as $$
 begin
@@ -468,8 +482,8 @@ declare
     ids uuid[];
 begin
     perform outbox.require_full_view(), outbox.delete_history(seqs);
-    with gone as (delete from outbox.events where seq = any(seqs) returning id, tenant)
-    select array_agg(case when tenant is not null then id end) into ids from gone;
+    with gone as (delete from outbox.events where seq = any(seqs) returning id)
+    select array_agg(id) into ids from gone;
     delete from outbox.hidden where event_id = any(ids);
     return coalesce(cardinality(ids), 0);
 end $$;
@@ -643,6 +657,23 @@ begin
     end loop;
 end $$;
 
+create type outbox.outcome as (
+    event_seq bigint,
+    subscription integer,
+    lease bigint,
+    verdict text, -- delivered, retry, split (out of a failed batch), dead or released
+    attempt integer,
+    seconds real, -- null if no request was made
+    status smallint,
+    error_code text,
+    error text,
+    response text,
+    trace_id text,
+    delay double precision,
+    chunks_sent integer,
+    version integer -- of the subscription, for a dead letter
+);
+
 create or replace function outbox.announce(event_type text, s outbox.subscriptions, event_key text, details jsonb)
 returns void language plpgsql as $$
 begin
@@ -757,6 +788,20 @@ begin
     end;
 end $$;
 
+create or replace function outbox.filter_problem(filter jsonb) returns text language plpgsql immutable as $$
+declare
+    most constant integer := 65536;
+begin
+    return case
+    when filter @? 'strict $.**{2000}' then 'filter is nested too deep'
+    when exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
+                              from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
+                 where digits > most)
+        then 'filter has numbers of over 64 KiB when written out'
+    when octet_length(filter::text) > most then 'filter must be at most 64 KiB'
+    end;
+end $$;
+
 create or replace function outbox.change_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
 language plpgsql as $$
 declare
@@ -764,8 +809,8 @@ declare
 begin
     if s.id <> before.id or s.number <> before.number then
         return 'the id of a subscription cannot change';
-    elsif s.filter is distinct from before.filter and s.filter @? 'strict $.**{2000}' then
-        return 'filter is nested too deep';
+    elsif s.filter is distinct from before.filter and outbox.filter_problem(s.filter) is not null then
+        return outbox.filter_problem(s.filter);
     elsif before.id is null or (s.tenant is not distinct from before.tenant and s.self_service <= before.self_service) then
         return null;
     end if;
@@ -782,6 +827,9 @@ end $$;
 
 create or replace function outbox.is_sealed(value text) returns boolean language sql immutable
 return value ~ '^sealed[.]v1[.][0-9a-f]{8}[.][A-Za-z0-9_-]+$';
+
+create or replace function outbox.without_credentials(url text) returns text language sql immutable
+return regexp_replace(url, '^([a-z]+://)[^/?#]*@', E'\\1');
 
 create or replace function outbox.new_version() returns integer language sql volatile
 return uuid_hash(gen_random_uuid());
@@ -819,7 +867,7 @@ begin
 end $$;
 
 create or replace function outbox.check_subscription() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
         failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
@@ -844,6 +892,10 @@ begin
     new.starting_seq := coalesce(new.starting_seq, old.starting_seq, outbox.next_event_seq());
     if new.starting_seq is distinct from old.starting_seq then
         new.started_at := case when new.starting_seq <= outbox.next_event_seq() then clock_timestamp() end;
+    end if;
+    if outbox.without_credentials(new.url) <> outbox.without_credentials(old.url) then
+        new := outbox.without_failures(new); -- they were another endpoint's
+        perform outbox.hasten_retries(new.number);
     end if;
     new.needs := outbox.needs(new);
     new.version := outbox.new_version();
@@ -874,6 +926,9 @@ begin
         insert into outbox.routes
         select distinct coalesce(new.tenant, ''), pattern, new.number
         from unnest(coalesce(new.event_types, '{*}')) pattern;
+    end if;
+    if old.self_service and not new.self_service then
+        perform outbox.hide_notices(old);
     end if;
     if tg_op = 'INSERT' or new.starting_seq < old.starting_seq then
         insert into outbox.backfills (subscription, next_seq) values (new.number, new.starting_seq);
@@ -907,6 +962,18 @@ create or replace function outbox.shows_subscription(scope text, tenant text, se
 language sql immutable
 return scope is null or (tenant = scope and self_service);
 
+create or replace function outbox.notice_types() returns text[] language sql immutable
+return '{outbox.delivery.dead, outbox.subscription.disabled}'::text[];
+
+create or replace function outbox.hide_notices(s outbox.subscriptions) returns void language plpgsql as $$
+begin
+    insert into outbox.hidden (event_id, event_seq)
+    select id, seq from outbox.events
+    where tenant = s.tenant collate "C" and type = any(outbox.notice_types() collate "C")
+      and case when starts_with(type, 'outbox.') then payload ->> 'subscription_id' end = s.id::text
+    on conflict do nothing;
+end $$;
+
 create or replace function outbox.catalogue_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
 language plpgsql as $$
 declare
@@ -921,8 +988,9 @@ begin
         return 'no event types are published yet, so there is nothing to subscribe to';
     end if;
     select min(wanted) into unknown from unnest(s.event_types) wanted
-    where not outbox.is_published(wanted) and (before.self_service and wanted = any(before.event_types)) is not true
-      and not exists (select from unnest(choices) choice where outbox.overlap(wanted, choice) is not null);
+    where (before.self_service and wanted = any(before.event_types)) is not true and not exists (
+        select from unnest(choices || outbox.notice_types()) choice where outbox.overlap(wanted, choice) is not null
+    );
     return 'the event type ' || unknown || ' is not published; choose from ' || array_to_string(choices[1 : 100], ', ')
         || case when cardinality(choices) > 100 then ' and ' || cardinality(choices) - 100 || ' more' else '' end;
 end $$;
@@ -1168,6 +1236,8 @@ begin
             where event_seq = v.event_seq and subscription = v.subscription
               and (v.rule = 'no head' or (not held and outbox.is_free(lease_until)));
             continue when not found;
+        elsif v.rule = 'dead letter with no event' then
+            perform outbox.delete_history(array[v.event_seq]);
         elsif v.rule = 'below a floor' then
             continue;
         else
@@ -1195,7 +1265,10 @@ declare
     mended outbox.violation[];
     delayed integer;
 begin
-    from_seq := (select event_seq from outbox.pending where event_seq > first_seq order by event_seq offset 2000 limit 1);
+    from_seq := least(
+        (select event_seq from outbox.pending where event_seq > first_seq order by event_seq offset 2000 limit 1),
+        (select event_seq from outbox.dead where event_seq > first_seq order by event_seq offset 2000 limit 1)
+    );
     last_seq := coalesce(from_seq - 1, 9223372036854775807);
     if exists (select from outbox.violations() where event_seq between first_seq and last_seq and subscription is not null) then
         perform outbox.lock_lanes(exclusive => true);
@@ -1544,6 +1617,10 @@ begin
 
     for place in 1 .. coalesce(cardinality(others), 0) loop
         o := others[place];
+        if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
+            o.verdict := 'retry'; -- what has changed meanwhile may be its mend
+            o.delay := 0;
+        end if;
         if o.verdict <> 'dead' then
             update outbox.pending set
                 lease = null, lease_until = null, watched = false,
@@ -1591,11 +1668,8 @@ begin
     horizon := to_json(outbox.advance_horizon(json_populate_record(null::outbox.horizon, horizon)));
 end $$;
 
-create or replace function outbox.may_receive(
-    subscription_tenant text, self_service boolean, event_tenant text, event_type text, event_id uuid
-) returns boolean language sql stable
-return outbox.fits_tenant(subscription_tenant, event_tenant)
-   and (not self_service or (outbox.is_published(event_type) and not outbox.is_hidden(event_id)));
+create or replace function outbox.is_for_tenants(event_type text, event_id uuid) returns boolean language sql stable
+return outbox.is_published(event_type) and not outbox.is_hidden(event_id);
 
 create or replace function outbox.is_claimable(lease bigint, lease_until timestamptz, request outbox.poll_request)
 returns boolean language sql stable
@@ -1743,9 +1817,11 @@ begin
             lost_leases = p.lost_leases + (p.lease is not null and (p.lost_leases < 2 or p.watched))::integer
         from unnest(picked) with ordinality chosen (row, place) where p.ctid = chosen.row
         returning p.*, chosen.place
-    ), tenants as materialized (
-        select jsonb_object_agg(number, (select tenant from outbox.subscriptions s where s.number = claimed.number)) as of
-        from (select distinct subscription from leased) claimed (number)
+    ), owners as materialized (
+        select jsonb_object_agg(subscription, s.tenant) as tenants,
+               jsonb_object_agg(subscription, true) filter (where s.self_service) as self_service
+        from (select distinct subscription from leased) claimed
+        left join lateral (select tenant, self_service from outbox.subscriptions where number = subscription offset 0) s on true
     )
     select json_agg(json_build_array(
                p.event_seq, p.subscription, coalesce(p.message_id, e.id), e.type, e.key, e.tenant,
@@ -1757,22 +1833,24 @@ begin
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
     into deliveries, payloads, refused
-    from (select * from leased order by place) p
+    from (select leased.*, tenants ->> subscription::text as tenant,
+                 self_service -> subscription::text is not null as self_service
+          from leased, owners order by place) p
     left join lateral (
         select * from outbox.events where seq = p.event_seq and (id = p.event_id) is not false
-           and outbox.fits_tenant((select tenants.of from tenants) ->> p.subscription::text, tenant)
+           and outbox.may_receive(p.tenant, p.self_service, tenant, type, id)
         offset 0
     ) e on true;
 
     if refused is not null then
-        perform outbox.lock_lanes(exclusive => false), outbox.require_full_view();
+        perform outbox.require_full_view();
         update outbox.pending p set lease = null, lease_until = null from unnest(refused) r
         where p.event_seq = r.event_seq and p.subscription = r.subscription;
         perform outbox.mend(array(
             select v::outbox.violation from unnest(refused) r,
             lateral (select * from outbox.violations()
                      where event_seq = r.event_seq and subscription = r.subscription offset 0) v
-        ));
+        )) where outbox.try_lock_lanes(); -- whoever has that lock may be waiting for these rows
     end if;
 end $$;
 
@@ -1888,6 +1966,16 @@ begin
     );
 end $$;
 
+create or replace function outbox.may_receive(
+    subscription_tenant text, self_service boolean, event_tenant text, event_type text, event_id uuid
+) returns boolean language sql stable
+return outbox.fits_tenant(subscription_tenant, event_tenant)
+   and (not self_service or outbox.is_for_tenants(event_type, event_id));
+
+create or replace function outbox.shows_event(scope text, tenant text, event_type text, event_id uuid) returns boolean
+language sql stable
+return scope is null or (tenant = scope collate "C" and outbox.is_for_tenants(event_type, event_id));
+
 create or replace function outbox.violations() returns setof outbox.violation language sql stable as $$
     select broken.rule, p.event_seq, p.subscription
     from outbox.pending p
@@ -1909,12 +1997,11 @@ create or replace function outbox.violations() returns setof outbox.violation la
     end as rule offset 0) broken
     where broken.rule is not null
     union all
+    select 'dead letter with no event', event_seq, subscription from outbox.dead d
+    where open and (select true from outbox.events where seq = d.event_seq) is null
+    union all
     select 'below a floor', event_seq, null from outbox.unrouted
     where event_seq < (select max(routing_floor) from outbox.live_relays)
 $$;
-
-create or replace function outbox.shows_event(scope text, tenant text, event_type text, event_id uuid) returns boolean
-language sql stable
-return scope is null or (tenant = scope collate "C" and outbox.may_receive(scope, true, tenant, event_type, event_id));
 
 select outbox.carry_privileges(current_setting('outbox.privileges')::jsonb);

@@ -18,8 +18,11 @@ declare
     setting text;
 begin
     foreach setting in array array['active', 'timeout', 'max_attempts', 'max_in_flight', 'rate_limit'] loop
-        execute 'create trigger limit_' || setting || ' before insert or update of self_service, ' || setting
+        execute 'create trigger limit_' || setting || ' before insert or update of ' || setting
             || ' on outbox.subscriptions for each row when (new.self_service)'
+            || ' execute function outbox.hold_to_operators_limit(' || setting || ')';
+        execute 'create trigger hand_over_' || setting || ' before update of self_service'
+            || ' on outbox.subscriptions for each row when (new.self_service and not old.self_service)'
             || ' execute function outbox.hold_to_operators_limit(' || setting || ')';
     end loop;
 end $$;
