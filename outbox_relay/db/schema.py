@@ -107,6 +107,6 @@ def migrate(conn: psycopg.Connection[Any], *, inbox_only: bool = False) -> int:
             statements = []
         else:
             statements = migration_statements(found.version)
-        for statement in statements:
-            conn.execute(statement)
+        # As one message, or producers would wait for a round trip to each statement.
+        conn.execute(";\n".join(statements))
     return found.version

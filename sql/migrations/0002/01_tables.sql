@@ -1,33 +1,4 @@
--- Nothing here rewrites a large table, and the lock that holds up producers is taken last.
-
--- Gives way and tries again, for up to a minute, so that nobody waits long behind it.
-create function outbox.lock_patiently(tables text, mode text, patience text) returns void
-language plpgsql set lock_timeout = 0 as $$
-declare
-    deadline constant timestamptz := clock_timestamp() + '1 minute';
-begin
-    perform set_config('lock_timeout', patience, true);
-    loop
-        begin
-            execute 'lock table ' || tables || ' in ' || mode || ' mode';
-            return;
-        exception when lock_not_available or deadlock_detected then
-            if clock_timestamp() > deadline then
-                raise lock_not_available using message = 'another transaction keeps a lock on ' || tables;
-            end if;
-        end;
-        perform pg_sleep(0.3 + random());
-    end loop;
-end $$;
-
--- This one holds up nobody but autovacuum, which gives way only to a wait of over a second.
-select outbox.lock_patiently('outbox.events, outbox.pending, outbox.subscriptions', 'share update exclusive', '5s');
-
-select outbox.lock_patiently(
-    'outbox.subscriptions, outbox.pending, outbox.relays, outbox.migrations', 'access exclusive', '400ms'
-);
-
-alter table outbox.migrations add column oldest_release text; -- that can use this version
+-- Nothing here rewrites a large table, and what takes long is done before the tables are locked.
 
 -- The login roles whose transactions send no NOTIFY.
 create table outbox.quiet_roles (role name primary key);
@@ -52,6 +23,35 @@ create table outbox.hidden (
 
 create index hidden_erased on outbox.hidden (event_seq) where erased;
 
+-- Version 1 did not record who added a subscription, and let a tenant manage all of its webhooks.
+create function outbox.was_self_service(s outbox.subscriptions) returns boolean language sql immutable
+return starts_with(s.url, 'http') and coalesce(s.tenant, '*') <> '*';
+
+create procedure outbox.hide_notices(from_seq bigint) language sql as $$
+    insert into outbox.hidden (event_id, event_seq)
+    select id, seq from outbox.events e
+    where type in ('outbox.delivery.dead', 'outbox.subscription.disabled') and seq >= from_seq and tenant is not null
+      and not exists (
+          select from outbox.subscriptions s where s.id::text = e.payload ->> 'subscription_id' and outbox.was_self_service(s)
+      )
+    on conflict do nothing
+$$;
+
+-- Producers wait from the lock to the commit. So the notices are hidden before it, but for those
+-- that come meanwhile.
+do $$
+declare
+    tables constant regclass[] := '{outbox.events, outbox.pending, outbox.subscriptions, outbox.relays, outbox.migrations}';
+    newest constant bigint := (select last_value from outbox.events_seq_seq);
+begin
+    perform outbox.outwait('{outbox.events}', clock_timestamp() + '1 minute');
+    call outbox.hide_notices(0);
+    perform outbox.lock_patiently(tables, clock_timestamp() + '1 minute');
+    call outbox.hide_notices(newest);
+end $$;
+
+alter table outbox.migrations add column oldest_release text; -- that can use this version
+
 alter table outbox.pending
     add column event_id uuid, -- a number can be reused, and this cannot; null in rows of version 1
     add column lost_leases smallint not null default 0, -- in a row, with no outcome
@@ -75,10 +75,11 @@ drop trigger check_subscription on outbox.subscriptions;
 
 drop trigger publish_subscription on outbox.subscriptions;
 
+-- A default fills a column at no cost. These first ones suit customers' rows, which may be many.
 alter table outbox.subscriptions
     alter column number drop identity,
     add column description text,
-    add column self_service boolean not null default false, -- its tenant manages it
+    add column self_service boolean not null default true, -- its tenant manages it
 
     -- Kept by the relay.
     add column failing_event bigint, -- while all the failures in a row are of one event
@@ -86,16 +87,21 @@ alter table outbox.subscriptions
     add column outage_until timestamptz,
 
     -- Private.
-    add column needs text[] not null default '{}',
-    add column started_at timestamptz, -- when starting_seq was set, unless that lay ahead
+    add column needs text[] not null default '{webhook}',
+    add column started_at timestamptz default now(), -- when starting_seq was set, unless that lay ahead
     add column operator_limits jsonb not null default '{}'; -- see outbox.hold_to_operators_limit
 
--- Version 1 did not record who added a row, and let a tenant manage all of its webhooks.
-update outbox.subscriptions
-set self_service = starts_with(url, 'http') and coalesce(tenant, '*') <> '*',
-    needs = array[case when starts_with(url, 'handler') then url else 'webhook' end],
-    started_at = case when starting_seq <= (select last_value + is_called::integer from outbox.events_seq_seq)
-                      then clock_timestamp() end;
+alter table outbox.subscriptions
+    alter column self_service set default false,
+    alter column needs set default '{}',
+    alter column started_at drop default;
+
+update outbox.subscriptions s
+set self_service = false, needs = case when starts_with(url, 'handler') then array[url] else needs end
+where not outbox.was_self_service(s);
+
+update outbox.subscriptions set started_at = null
+where starting_seq > (select last_value + is_called::integer from outbox.events_seq_seq);
 
 -- A tenant's names are its own, so that it can neither guess nor take an operator's.
 drop index outbox.subscriptions_name;
@@ -107,8 +113,4 @@ create index subscriptions_probed on outbox.subscriptions (probe_at) where probe
 insert into outbox.event_types (name, provisional)
 select '*', true where exists (select from outbox.subscriptions where self_service);
 
-insert into outbox.hidden (event_id, event_seq)
-select id, seq from outbox.events e
-where type in ('outbox.delivery.dead', 'outbox.subscription.disabled') and tenant is not null and not exists (
-    select from outbox.subscriptions s where s.id::text = e.payload ->> 'subscription_id' and s.self_service
-);
+drop routine outbox.outwait, outbox.lock_patiently, outbox.was_self_service, outbox.hide_notices;

@@ -33,9 +33,6 @@ create trigger publish_subscription after insert or update or delete on outbox.s
 create trigger remove_all_subscriptions before truncate on outbox.subscriptions
     execute function outbox.remove_all_subscriptions();
 
--- Producers wait from here to the commit.
-select outbox.lock_patiently('outbox.events', 'share row exclusive', '400ms');
-
 create trigger refuse_changed_event before update on outbox.events for each row
     when ((new.seq, new.id, new.type, new.key, new.tenant, new.deliver_at)
           is distinct from (old.seq, old.id, old.type, old.key, old.tenant, old.deliver_at))
@@ -43,4 +40,12 @@ create trigger refuse_changed_event before update on outbox.events for each row
 
 create trigger forget_all_events after truncate on outbox.events execute function outbox.forget_all_events();
 
-drop function outbox.lock_patiently;
+-- Version 1 may have queued, for a tenant's own subscription, a notice that is now hidden from it.
+select outbox.mend(array(
+    select ('not for the tenant', p.event_seq, p.subscription)::outbox.violation
+    from outbox.hidden join outbox.pending p using (event_seq) join outbox.subscriptions s on s.number = p.subscription
+    where s.self_service and exists (
+        select from outbox.routes r join outbox.subscriptions taker on taker.number = r.subscription
+        where starts_with(r.pattern, 'outbox.') and taker.self_service
+    )
+));
