@@ -20,41 +20,78 @@ Definitions = dict[str, list[str]]  # by name; overloads share one
 
 
 def frozen_copy() -> str:
-    current = _definitions((SQL_DIRECTORY / "functions").glob("*.sql"))
-    released: Definitions = {}
-    for version in range(1, SCHEMA_VERSION):
-        released |= _definitions(migration_directory(version).glob("*.sql"))
-
-    dropped: list[str] = [name for name in released if name not in current]
-    created: list[str] = []
-    for name in _in_order(current):
-        before, after = released.get(name, []), current[name]
-        shapes = [_shape(statement) for statement in after]
-        is_changed = any(_shape(statement) not in shapes for statement in before)
-        if before and (is_changed or set(dropped) & set(_mentions("".join(shapes)))):
-            dropped.append(name)
-        if not _is_type(after) or not before or name in dropped:
-            created += after
-
+    current, released = _current(), _released()
+    dropped = _to_drop(released, current)
     routines = [name for name in dropped if not _is_type(released[name])]
     types = [f"outbox.{name}" for name in dropped if name not in routines]
+    created = [
+        statement
+        for name in _in_order(current)
+        if not _is_type(current[name]) or name not in released or name in dropped
+        for statement in current[name]
+    ]
     statements = [
         _SQL["note_privileges"],
         *([_SQL["drop_routines"].replace("{}", ", ".join(routines))] if routines else []),
         *([_SQL["drop_types"].replace("{}", ", ".join(types))] if types else []),
         *(re.sub(r"^create (?!type)", "create or replace ", text) for text in created),
         _SQL["carry_privileges"],
+        _SQL["forget_privileges"],
     ]
     return _HEADING + "\n".join(f"{statement};\n" for statement in statements)
 
 
+def _current() -> Definitions:
+    paths = sorted((SQL_DIRECTORY / "functions").glob("*.sql"))
+    for path in paths:
+        for statement in read_statements(path):
+            if not _DEFINITION.match(statement):
+                start = statement.partition("\n")[0]
+                raise SystemExit(f"{path.name} may only create routines and types, not: {start}")
+    return _definitions(paths)
+
+
+def _released() -> Definitions:
+    """What a database of the version before this one has."""
+    found = _definitions(sorted(migration_directory(1).glob("*.sql")))
+    for version in range(2, SCHEMA_VERSION):
+        # A frozen copy has every routine, but only the types that it changes.
+        path = migration_directory(version) / FROZEN.name
+        drops = [text for text in read_statements(path) if text.startswith("drop type")]
+        gone = _mentions("".join(drops))
+        found = {
+            name: texts for name, texts in found.items() if _is_type(texts) and name not in gone
+        }
+        found |= _definitions([path])
+    return found
+
+
 def _definitions(paths: Iterable[Path]) -> Definitions:
     found: Definitions = {}
-    for path in sorted(paths):
+    for path in paths:
         for statement in read_statements(path):
             if match := _DEFINITION.match(statement):
-                found.setdefault(match[2], []).append(statement.replace(" or replace", "", 1))
+                plain = re.sub("^create or replace", "create", statement)
+                found.setdefault(match[2], []).append(plain)
     return found
+
+
+def _to_drop(released: Definitions, current: Definitions) -> list[str]:
+    """What is gone or has another shape, and all that Postgres knows to depend on those."""
+    dropped: list[str] = []
+    for name in _in_order(released):
+        shapes = [_shape(statement) for statement in current.get(name, [])]
+        if any(
+            _shape(statement) not in shapes or set(dropped) & set(_dependencies(statement))
+            for statement in released[name]
+        ):
+            dropped.append(name)
+    return dropped
+
+
+def _dependencies(statement: str) -> list[str]:
+    """Postgres does not look into a quoted body."""
+    return _mentions(re.sub("--.*", "", statement).partition("$$")[0])
 
 
 def _is_type(statements: list[str]) -> bool:

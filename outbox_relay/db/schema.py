@@ -107,6 +107,7 @@ def migrate(conn: psycopg.Connection[Any], *, inbox_only: bool = False) -> int:
             statements = []
         else:
             statements = migration_statements(found.version)
-        # As one message, or producers would wait for a round trip to each statement.
-        conn.execute(";\n".join(statements))
+        # An upgrade is one message, or producers would wait for a round trip to each statement.
+        for message in [";\n".join(statements)] if found.version else statements:
+            conn.execute(message)
     return found.version

@@ -1,9 +1,10 @@
 -- What `python -m sql.freeze` puts around the functions.
 
 -- name: note_privileges
+-- For the session, so that the printed statements also work outside a transaction.
 select set_config('outbox.privileges', jsonb_agg(jsonb_build_object(
     'id', oid::bigint, 'name', proname, 'owner', proowner::bigint, 'acl', coalesce(proacl, acldefault('f', proowner))
-))::text, true) is null
+))::text, false) is null
 from pg_proc where pronamespace = 'outbox'::regnamespace;
 
 -- name: drop_routines
@@ -20,3 +21,6 @@ drop type if exists {};
 
 -- name: carry_privileges
 select outbox.carry_privileges(current_setting('outbox.privileges')::jsonb);
+
+-- name: forget_privileges
+reset outbox.privileges;

@@ -15,6 +15,7 @@ from tests.upgrades.releases import PROGRAMS, Release
 
 CURRENT = Release()
 VERSION = len(list(CURRENT.root.glob("sql/migrations/0*")))
+ALL_VERSIONS = list(range(1, VERSION + 1))
 
 
 class Roles:
@@ -78,7 +79,8 @@ def differences_from_source(url, release=CURRENT):
         where pronamespace = 'outbox'::regnamespace and (%s or xmin = pg_current_xact_id()::xid)
     """
     types = """
-        select relname, array_agg((attname, atttypid, atttypmod, attcollation)::text order by attnum)
+        select relname,
+               array_agg((attname, atttypid, atttypmod, attcollation)::text order by attnum)
         from pg_class c join pg_attribute on attrelid = c.oid
         where relnamespace = %s::regnamespace and relkind = 'c' group by relname
     """

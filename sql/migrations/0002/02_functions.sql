@@ -2,18 +2,18 @@
 
 select set_config('outbox.privileges', jsonb_agg(jsonb_build_object(
     'id', oid::bigint, 'name', proname, 'owner', proowner::bigint, 'acl', coalesce(proacl, acldefault('f', proowner))
-))::text, true) is null
+))::text, false) is null
 from pg_proc where pronamespace = 'outbox'::regnamespace;
 
 do $$
 begin
     execute coalesce('drop routine ' || (
         select string_agg(oid::regprocedure::text, ', ') from pg_proc
-        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, record_health, match_events, requeue, dead_matches, as_replays, enqueue, backfill, bury, take_throttle, pick_probe, with_followers, pick, lease, prospects, widen_wants, survey}')
+        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, match_events, enqueue, backfill, requeue, dead_matches, as_replays, prospects, survey, bury, record_health, take_throttle, pick_probe, with_followers, pick, lease, widen_wants}')
     ), '');
 end $$;
 
-drop type if exists outbox.health, outbox.match, outbox.prospect, outbox.outcome, outbox.poll_request;
+drop type if exists outbox.match, outbox.prospect, outbox.outcome, outbox.health, outbox.poll_request;
 
 create type outbox.health as (
     subscription integer,
@@ -2005,3 +2005,5 @@ create or replace function outbox.violations() returns setof outbox.violation la
 $$;
 
 select outbox.carry_privileges(current_setting('outbox.privileges')::jsonb);
+
+reset outbox.privileges;
