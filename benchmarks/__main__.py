@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import calls, chart, live, operations
+from benchmarks import calls, chart, live, operations, upgrade
 from benchmarks import draining as d
 from benchmarks.rig import Rig
 
@@ -110,6 +110,15 @@ GROUPS = {
         [],
     ),
     "operations": ({"lookups": operations.lookups, "bulk": operations.bulk}, []),
+    "upgrade": (
+        {
+            "migration": upgrade.migration,
+            "10,000 tenants, 100,000 notices": partial(
+                upgrade.migration, tenants=10_000, notices=100_000
+            ),
+        },
+        [],
+    ),
 }
 
 
