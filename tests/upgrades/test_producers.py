@@ -104,14 +104,18 @@ def test_notices_that_commit_during_the_migration_are_hidden_too(old):
 
 def test_handlers_that_emit_neither_fail_nor_stop_the_migration(old, first_release):
     add_handler(old)
+    # No time-out is left to end a deadlock, so it is the migration that has to give way.
+    old.db.execute("update outbox.subscriptions set timeout = '1 hour'")
+    old.db.execute(f"alter database {old.db.info.dbname} set deadlock_timeout = '1h'")
     old.emit_many(range(-1500, 0))
-    relay = old.spawn("--app", "handlers:relay", lease="2s", **first_release.variables)
+    relay = old.spawn("--app", "handlers:relay", lease="1h", **first_release.variables)
     producer = Producer(old, first_release)
     wait_until(lambda: old.count("handled"))
     start_migrating(old).result()
     assert old.count("handled") < 1500, "the handlers were to be busy throughout"
     emitted = producer.stop()
     assert relay.wait(30) == 1
+    old.db.execute("update outbox.pending set lease_until = now() where lease is not null")
     old.spawn("--app", "handlers:relay", **CURRENT.variables)
     old.wait_until_idle()
     assert old.rows("select error from outbox.dead") == []
