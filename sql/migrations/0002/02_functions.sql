@@ -27,21 +27,6 @@ create type outbox.health as (
     seconds real
 );
 
-create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void
-language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-declare
-    rows constant tid[] := array(
-        select ctid from outbox.pending
-        where subscription = target and due > now() and (attempts > 0 or alone) and lease is null
-          and (asked or not hastened)
-        for update skip locked
-    );
-begin
-    update outbox.pending set due = clock_timestamp(), hastened = not asked where ctid = any(rows);
-end $$;
-
 create or replace function outbox.without_failures(s outbox.subscriptions) returns outbox.subscriptions
 language plpgsql as $$
 begin
@@ -344,6 +329,21 @@ begin
         pruned := outbox.delete_erased(seqs);
     end if;
     commit;
+end $$;
+
+create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows constant tid[] := array(
+        select ctid from outbox.pending
+        where subscription = target and due > now() and (attempts > 0 or alone) and lease is null
+          and (asked or not hastened)
+        for update skip locked
+    );
+begin
+    update outbox.pending set due = clock_timestamp(), hastened = not asked where ctid = any(rows);
 end $$;
 
 create or replace function outbox.fits_tenant(subscription_tenant text, event_tenant text) returns boolean
