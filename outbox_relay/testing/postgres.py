@@ -28,7 +28,11 @@ class ThrowawayPostgres:
         self.environment = {"PATH": os.defpath, "LC_ALL": "C"}  # of the server
         self.password = secrets.token_hex(16)
         self.port = free_port()
-        self.url = f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/postgres"
+        self._primary: ThrowawayPostgres | None = None
+
+    @property
+    def url(self) -> str:
+        return f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/postgres"
 
     def __enter__(self) -> Self:
         self.bin = find_binaries()
@@ -53,18 +57,25 @@ class ThrowawayPostgres:
     def stop(self, mode: str = "fast") -> None:
         self._run("pg_ctl", "stop", "-w", "-D", self.data, "-m", mode)
 
+    def replica(self) -> Self:
+        """A streaming replica of this server. It starts on entering a `with` block of its own."""
+        replica = type(self)(**self._settings)
+        replica._primary, replica.password = self, self.password
+        return replica
+
+    def promote(self) -> None:
+        """Makes a replica a primary, with as much as it has received."""
+        self._run("pg_ctl", "promote", "-w", "-D", self.data)
+
     def _create(self) -> None:
         if os.geteuid() == 0:
             shutil.chown(self.directory, "nobody")
             if not self._can_run():
                 self._copy_binaries()
-        password_file = self.directory / "password"
-        password_file.write_text(self.password)
-        password_file.chmod(0o644)  # in a directory that only the server's user can enter
-        self._run(
-            "initdb", "-D", self.data, "-U", "postgres", "-A", "scram-sha-256",
-            "--pwfile", password_file, "-E", "UTF8", "--locale", "C", "--no-sync",
-        )  # fmt: skip
+        if self._primary:
+            self._copy_data(self._primary)
+        else:
+            self._initialise_data()
         settings = {
             "listen_addresses": "127.0.0.1",
             "port": self.port,
@@ -72,6 +83,22 @@ class ThrowawayPostgres:
         } | self._settings
         with (self.data / "postgresql.conf").open("a") as conf:
             conf.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def _initialise_data(self) -> None:
+        password_file = self.directory / "password"
+        password_file.write_text(self.password)
+        password_file.chmod(0o644)  # in a directory that only the server's user can enter
+        self._run(
+            "initdb", "-D", self.data, "-U", "postgres", "-A", "scram-sha-256",
+            "--pwfile", password_file, "-E", "UTF8", "--locale", "C", "--no-sync",
+        )  # fmt: skip
+
+    def _copy_data(self, primary: "ThrowawayPostgres") -> None:
+        self.environment["PGPASSWORD"] = self.password  # other users can read arguments
+        self._run(
+            "pg_basebackup", "-D", self.data, "-h", "127.0.0.1", "-p", primary.port,
+            "-U", "postgres", "--write-recovery-conf", "--checkpoint", "fast", "--no-sync",
+        )  # fmt: skip
 
     def _can_run(self) -> bool:
         try:

@@ -46,6 +46,7 @@ class Proxy:
     def __init__(self, stack, url):
         self._target = URL(url)
         self._open, self._silenced = set(), set()
+        self._connecting = threading.Lock()
         self.silent = False  # for new connections too
         self.url = str(self._target.with_port(stack.enter_context(raw_server(self._connect))))
         stack.callback(self.cut)
@@ -55,15 +56,23 @@ class Proxy:
             with suppress(OSError):
                 conn.shutdown(socket.SHUT_RDWR)
 
+    def switch_to(self, url):
+        """Once this returns, no connection leads to the former server."""
+        with self._connecting:
+            self._target = URL(url)
+            self.cut()
+
     def silence(self):
         """The connections open now stay open, and their bytes vanish."""
         self._silenced |= self._open
 
     def _connect(self, client):
-        with socket.create_connection((self._target.host, self._target.port)) as server:
+        with self._connecting:
+            server = socket.create_connection((self._target.host, self._target.port))
+            self._open |= {client, server}
+        with server:
             for conn in (client, server):
                 conn.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._open |= {client, server}
             threading.Thread(target=self._pump, args=[server, client], daemon=True).start()
             self._pump(client, server)
             self._open -= {client, server}
