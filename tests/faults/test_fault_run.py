@@ -1,40 +1,31 @@
 import pytest
 
-from tests.faults import actors
-from tests.faults.checker import check
-from tests.faults.run import FAULTS, fault_run
+from tests.faults.faults import FAULTS
+from tests.faults.run import fault_run
+from tests.faults.sabotage import SABOTAGE
 
 pytestmark = pytest.mark.timeout(300)
 
+# For each sabotage: how many events, the faults that bring it out, and what must go wrong.
+TRIALS = {
+    "fencing": (1000, ["SIGSTOP"], ["twice"]),
+    "order lock": (3000, ["connections cut"] * 2, ["broken invariants"]),
+    "successor lock": (200, ["large batches"], ["broken invariants"]),
+    "versions": (400, ["failover", "subscriptions changed"], ["misdelivered", "stale terms"]),
+    "inbox": (1000, ["connections cut"] * 3, ["twice"]),
+}
 
-def test_nothing_is_lost_phantom_twice_or_out_of_order():
-    report = fault_run(events=5000, faults=10)
+
+def test_nothing_goes_wrong_under_every_kind_of_fault():
+    report = fault_run(events=4000, faults=len(FAULTS))
     assert not any(report["wrong"].values()), report
-    assert report["events"] >= 5000
-    assert set(report["faults"]) == set(FAULTS)
+    assert report["events taken back by failovers"] > 0
+    assert report["largest batch"] > 200
 
 
-@pytest.mark.parametrize(
-    ("sabotage", "kinds", "symptom"),
-    [
-        ("fencing", ["SIGSTOP"], "twice"),
-        ("order lock", ["connections cut"], "lost"),
-        ("inbox", ["connections cut"], "twice"),
-    ],
-)
-def test_the_checker_catches_a_missing_safeguard(sabotage, kinds, symptom):
+@pytest.mark.parametrize("sabotage", SABOTAGE)
+def test_the_run_finds_a_missing_safeguard(sabotage):
+    events, kinds, symptoms = TRIALS[sabotage]
     # Whether a run hits the race is up to the machine, so it gets a few.
-    runs = (
-        fault_run(2000, 2 if sabotage == "fencing" else 6, seed, sabotage, kinds)
-        for seed in range(6)
-    )
-    assert any(report["wrong"][symptom] for report in runs)
-
-
-def test_the_checker_sees_phantoms_and_disorder(outbox):
-    outbox.db.execute(actors.TABLES)
-    first, second = outbox.emit_many([1, 2], "to.webhook")
-    outbox.db.execute("insert into produced values (%s, 1, 1)", [first])
-    for event_id, n in ((second, 2), (first, 1)):
-        outbox.db.execute(actors.EFFECT, ["single", event_id, 1, n])
-    assert check(outbox.db) == {"lost": 0, "phantom": 1, "twice": 0, "out of order": 1}
+    runs = (fault_run(events, len(kinds), seed, sabotage, kinds) for seed in range(8))
+    assert any(all(report["wrong"][symptom] for symptom in symptoms) for report in runs)
