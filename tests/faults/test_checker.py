@@ -21,8 +21,7 @@ class History:
         return event_id, {"tenant": tenant, "type": type, "key": 1, "n": n}
 
     def apply(self, *events):
-        for event in events:
-            self._conn.execute(effects.INSERT, effects.effect("consumer", *event))
+        effects.record(self._conn, "consumer", events)
 
     def wrongs(self, tenant="acme", self_service=False, taken_back=()):
         consumer = Consumer("consumer", tenant, self_service=self_service)

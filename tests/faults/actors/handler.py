@@ -12,7 +12,7 @@ relay = Relay()
 
 @relay.handler(NAME)
 async def handle(conn, event):
-    await conn.execute(effects.INSERT, effects.effect(NAME, event.id, event.payload))
+    await effects.record(conn, NAME, [(event.id, event.payload)])
     if random.Random(f"{event.id} {event.attempt}").random() < 0.02:
         raise RuntimeError("a random failure")
     await asyncio.sleep(0.8 if random.random() < 0.02 else 0)

@@ -83,8 +83,7 @@ class Receiver:
         conn = self._conn = self._conn or psycopg.connect(self._database_url, autocommit=True)
         with conn.transaction():
             new = [e for e in events if not self._use_inbox or receive_in_tx(conn, name, e["id"])]
-            rows = [effects.effect(name, event["id"], event["data"]) for event in new]
-            conn.cursor().executemany(effects.INSERT, rows)
+            effects.record(conn, name, [(event["id"], event["data"]) for event in new])
         self.applied[name] += len(new)
 
     async def _before_answering(self, events):
