@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,9 +16,10 @@ def run_in_new_loop(work: Coroutine[Any, Any, T]) -> T:
     if _ON_WINDOWS:  # it has no uvloop, and psycopg cannot use its default loop
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
             return runner.run(work)
-    import uvloop
+    with closing(work):  # or a failed import would end in a warning that it never ran
+        import uvloop
 
-    return uvloop.run(work)
+        return uvloop.run(work)
 
 
 def run_on_thread(work: Coroutine[Any, Any, T]) -> T:

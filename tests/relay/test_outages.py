@@ -133,7 +133,7 @@ def test_idle_time_is_not_failing_time(outbox, receiver, bad_events):
     fail_for_good(outbox, bad_events)
     times = ("failing_since", "outage_since", "outage_until", "probe_at")
     four_days_pass = ", ".join(f"{time} = {time} - interval '4 days'" for time in times)
-    outbox.db.execute(f"update outbox.subscriptions set {four_days_pass}")
+    outbox.db.execute(f"update outbox.subscriptions set probes = 0, {four_days_pass}")
     receiver.respond = lambda request: 503 if request.headers["webhook-attempt"] == "1" else 200
     outbox.emit("good")
     outbox.deliver(failure_threshold=3)
