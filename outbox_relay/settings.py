@@ -89,8 +89,8 @@ class Settings(BaseSettings):
     max_attempts: Count = 14
     connect_timeout: Wait = timedelta(seconds=5)
     total_timeout: Wait = timedelta(seconds=10)
-    max_concurrent_per_host: Count = 32
-    max_concurrent_deliveries: Count = 512
+    max_concurrent_per_host: Count = 2048
+    max_concurrent_deliveries: Count = 4096
     failure_threshold: Count = 10
     disable_after: Duration = timedelta(days=3)
     payload_size_cap: Count = 262_144

@@ -20,6 +20,9 @@ class SubscriptionName(TypedDict):
 
 class _Condition(TypedDict):
     health: Health
+    concurrency: int | None  # requests allowed at once, over the relays that have lately served it
+    limited_by: str | None  # why it is allowed no more
+    held_until: datetime | None  # by a Retry-After
     pending: int
     oldest_due_seconds: float | None
     dead_letters: int

@@ -52,7 +52,8 @@ def _print_status(status: "Status") -> None:
         {**row, "subscription": row["name"] or row["id"], "why": _why(row)}
         for row in subscriptions[:_MOST_ROWS]
     ]
-    columns = ("subscription", "health", "pending", "oldest_due_seconds", "dead_letters", "why")
+    columns = ["subscription", "health", "pending", "oldest_due_seconds", "dead_letters"]
+    columns += ["concurrency", "why"]
     print_table(rows, *columns, empty="No subscriptions: add one with `subscription add`.")
     if len(subscriptions) > _MOST_ROWS:
         say(f"… and {len(subscriptions) - _MOST_ROWS:,} more, none of them worse.")
@@ -61,7 +62,9 @@ def _print_status(status: "Status") -> None:
 def _why(row: "SubscriptionHealth") -> str | None:
     failures = row["consecutive_failures"]
     streak = f"{counted(failures, 'failure')} in a row" if failures else None
-    return row["fault"] or row["auto_disabled_reason"] or streak
+    held = row["held_until"] and f"held by Retry-After until {cell('', row['held_until'])}"
+    limited = row["limited_by"] if row["pending"] else None
+    return row["fault"] or row["auto_disabled_reason"] or held or streak or limited
 
 
 @click.command()

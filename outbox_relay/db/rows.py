@@ -5,6 +5,15 @@ from typing import Literal
 from msgspec import Struct
 
 UNREADABLE_PAYLOAD = "FILTER_UNREADABLE_PAYLOAD"  # the error code of an `unreadable` row
+Verdict = Literal[
+    "delivered",
+    "retry",
+    "dead",
+    # These spend no attempt.
+    "split",  # its batch failed, so from now on it goes alone
+    "regrouped",  # its batch failed, and it joins another
+    "released",  # it was not sent
+]
 
 
 class Trace(Struct, array_like=True, frozen=True, gc=False):
@@ -46,13 +55,14 @@ class ClaimRequest(Struct, gc=False):
     floor: float  # see ClaimCursor
 
 
-class QueueState(Struct, gc=False):
+class WorkLeft(Struct, gc=False):
     """What Postgres has left for one subscription. Mirrors `outbox.prospect`."""
 
     subscription: int
     version: int | None  # None if it was deleted
     wait: float | None  # seconds until something can be claimed; None if there is nothing
     floor: float
+    is_held: bool  # by a Retry-After
 
 
 class Outcome(Struct, omit_defaults=True, gc=False):
@@ -61,7 +71,7 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     event_seq: int
     subscription: int
     lease: int
-    verdict: Literal["delivered", "retry", "split", "dead", "released"]
+    verdict: Verdict
     attempt: int | None = None
     seconds: float | None = None
     status: int | None = None

@@ -13,6 +13,8 @@ from outbox_relay.db.rows import ClaimedRow, Trace
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.loading import Subscription
 
+LONGEST_WAIT = 3600  # seconds, whatever a destination asks for
+
 
 class Delivery(ClaimedRow, gc=False):
     """One event, leased for one subscription."""
@@ -37,18 +39,29 @@ class Result(Struct, frozen=True, gc=False):
         "postponed",  # nothing was tried, so no attempt is spent
         "retry",
         "overloaded",  # retry, and the destination wants fewer requests
+        "too large",  # retry, and a smaller batch may do
         "rejected",  # no retry would help
         "gone",  # the destination wants no more of anything
     ]
     status: int | None = None  # the destination's own code, which the relay only records
-    error_code: str | None = None  # set for the last four verdicts
+    error_code: str | None = None  # set for the last five verdicts
     error: str | None = None
     response: str | None = None
     summary: str | None = None  # for logs and spans, where `error` has someone else's words
     retry_after: float = 0
+    refused: bool = False  # the destination turned it away without looking at its events
     timed_out: bool = False
     tls_reason: str | None = None
     settled: bool = False  # the destination has recorded the outcome itself
+
+    @property
+    def hold_seconds(self) -> float:
+        """How long the whole subscription must wait."""
+        return min(self.retry_after, LONGEST_WAIT) if self.refused else 0
+
+    @property
+    def halves_batch(self) -> bool:
+        return self.timed_out or self.verdict == "too large"
 
 
 class Destination(ABC):
@@ -84,6 +97,7 @@ class Resources:
     settings: Settings
     pools: Pools
     handlers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    sockets: int = 64  # the most to keep open between requests
 
 
 class Problem(NamedTuple):

@@ -27,6 +27,7 @@ from outbox_relay.relay.maintenance.auditor import Auditor
 from outbox_relay.relay.maintenance.heartbeat import Heartbeat
 from outbox_relay.relay.maintenance.housekeeper import Housekeeper
 from outbox_relay.relay.maintenance.pruner import Pruner
+from outbox_relay.relay.open_files import fit_to_open_files
 from outbox_relay.relay.sending.dispatcher import Dispatcher
 from outbox_relay.relay.sending.loader import SubscriptionLoader
 from outbox_relay.relay.sending.quarantine import Quarantine
@@ -56,12 +57,13 @@ class Engine:
         stats: Stats,
         stopping: asyncio.Event,
     ) -> None:
+        settings, sockets = fit_to_open_files(settings)
         self._settings, self._stats, self._stopping = settings, stats, stopping
         self._started = False
         self._keyring = keyring = Keyring(settings.encryption_keys())
         self._database = database = Database(settings.database_url)
         self._tasks = tasks = Tasks(database)
-        self._destinations = Destinations(Resources(settings, database.pools, handlers))
+        self._destinations = Destinations(Resources(settings, database.pools, handlers, sockets))
         self._identity = me = Identity(list(handlers), self._destinations.abilities)
 
         # Where work is: still in Postgres, claimed, and finished but not yet written.
@@ -80,12 +82,16 @@ class Engine:
         self._sweeper = Sweeper(settings, database, me, backlog, queues, loader)
         self._listener = Listener(settings, me, backlog, self._look_around)
         demand = Demand(settings, backlog, queues, outcomes)
-        claimer = Claimer(settings, database, me, backlog, demand, self._leases, loader, stats)
+        claimer = Claimer(
+            settings, database, me, backlog, demand, self._leases, loader, dispatcher, stats
+        )
         self._poll_loop = PollLoop(
             settings, claimer, self._sweeper, self._listener, backlog, queues
         )
 
-        self._heartbeat = Heartbeat(settings, database, me, stats, self._listener, self._sweeper)
+        self._heartbeat = Heartbeat(
+            settings, database, me, stats, self._listener, self._sweeper, queues
+        )
         self._housekeeper = Housekeeper(database, keyring)
         self._auditor = Auditor(settings, database)
 
@@ -111,6 +117,7 @@ class Engine:
                 self._sweeper.run,
                 self._leases.keep_renewing,
                 self._leases.keep_watch,
+                self._dispatcher.keep_releasing_slow_queues,
                 self._listener.run,
                 self._listener.sweep_while_deaf,
                 self._heartbeat.run,
@@ -158,7 +165,7 @@ class Engine:
         self._dispatcher.close()
         longest = min(60, self._queues.longest_timeout())
         grace = max(self._settings.total_timeout.total_seconds(), longest)
-        finished = await until_true(lambda: not self._dispatcher.in_flight, grace + 1)
+        finished = await until_true(lambda: self._dispatcher.is_idle, grace + 1)
         loop = asyncio.get_running_loop()
         cutter = loop.call_later(_SETTLE_SECONDS + 1, self._database.pools.cut_off)
         if await until_true(lambda: polling.done() and not self._outcomes.count, _SETTLE_SECONDS):

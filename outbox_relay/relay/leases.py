@@ -32,18 +32,22 @@ class LeaseKeeper:
         self._queues, self._dispatcher, self._outcomes = queues, dispatcher, outcomes
         self._duration, self._lease = settings.lease, settings.lease.total_seconds()
         self._token = random.getrandbits(62)
-        # The tokens that it held when it last looked, and the first that it has claimed with since.
-        self._held: list[int] = []
-        self._held_since: int | None = None
+        # The tokens in use when it last looked, and the first that it has claimed with since.
+        self._live_tokens: list[int] = []
+        self._live_since: int | None = None
 
     def next_tokens(self) -> dict[str, Any]:
         """A poll's token, and the earlier ones whose deliveries that poll must leave alone."""
         self._token += 1
-        return {"token": self._token, "held": self._held, "held_since": self._held_since}
+        return {
+            "token": self._token,
+            "live_tokens": self._live_tokens,
+            "live_since": self._live_since,
+        }
 
     def note_claim(self, token: int, started: float) -> float:
         """Returns the deadline of the deliveries that a poll has leased."""
-        self._held_since = min(token, self._held_since or token)
+        self._live_since = min(token, self._live_since or token)
         return started + self._lease * _USABLE
 
     async def keep_renewing(self) -> None:
@@ -52,10 +56,10 @@ class LeaseKeeper:
             await asyncio.sleep(self._lease / 10)
 
     async def _renew(self) -> None:
-        started, held = monotonic(), self._all_held()
-        self._held, self._held_since = list({delivery.lease for delivery in held}), None
+        started, leased = monotonic(), self._all_leased()
+        self._live_tokens, self._live_since = list({delivery.lease for delivery in leased}), None
         # Most deliveries are settled long before their first renewal.
-        ageing = [d for d in held if started < d.deadline < started + self._lease * 0.7]
+        ageing = [d for d in leased if started < d.deadline < started + self._lease * 0.7]
         if not ageing:
             return
         leases = json.encode([(d.event_seq, d.subscription, d.lease) for d in ageing]).decode()
@@ -65,20 +69,12 @@ class LeaseKeeper:
         for place in renewed:
             ageing[place].deadline = started + self._lease * _USABLE
 
-    def _all_held(self) -> list[Delivery]:
-        groups = [
-            *(queue.waiting for queue in self._queues.busy),
-            *self._dispatcher.in_flight.values(),
-            self._outcomes.deliveries(),
-        ]
-        return [delivery for group in groups for delivery in group]
+    def _all_leased(self) -> list[Delivery]:
+        waiting = [delivery for queue in self._queues.busy for delivery in queue.waiting]
+        return [*waiting, *self._dispatcher.deliveries(), *self._outcomes.deliveries()]
 
     async def keep_watch(self) -> None:
         """Needs no database, since it matters most when that is away."""
         while True:
             await asyncio.sleep(self._lease * (1 - _USABLE) / 2)
-            now = monotonic()
-            for task, batch in self._dispatcher.in_flight.items():
-                if any(delivery.deadline < now for delivery in batch):
-                    task.cancel()
-            self._dispatcher.give_back_hoards(now)
+            self._dispatcher.abandon_expired(monotonic())

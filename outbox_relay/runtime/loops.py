@@ -12,6 +12,10 @@ T = TypeVar("T")
 _ON_WINDOWS = sys.platform == "win32"
 
 
+def is_windows() -> bool:
+    return _ON_WINDOWS
+
+
 def run_in_new_loop(work: Coroutine[Any, Any, T]) -> T:
     if _ON_WINDOWS:  # it has no uvloop, and psycopg cannot use its default loop
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:

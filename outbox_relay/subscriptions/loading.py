@@ -19,6 +19,7 @@ class Subscription:
     version: int  # changes whenever a setting does
     kind: str  # of destination
     settings: OpenedSettings
+    operator_limits: dict[str, float]
     # The relay's defaults are filled into these three.
     timeout: float
     max_attempts: int
@@ -50,6 +51,7 @@ def read_subscription(row: Mapping[str, Any], keyring: Keyring | None) -> Subscr
         version=row["version"],
         kind=row["kind"],
         settings=cast(OpenedSettings, opened),
+        operator_limits=row["operator_limits"],
         timeout=float(row["timeout"]),
         max_attempts=row["max_attempts"],
         retry_schedule=[float(step) for step in row["retry_schedule"]],

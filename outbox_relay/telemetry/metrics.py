@@ -20,6 +20,7 @@ _GAUGES = {
     "dead_letters": ("webhook_dlq_size", "Dead letters that are not replayed or discarded."),
     "oldest_due_seconds": ("webhook_oldest_due_seconds", "Age of the oldest due delivery."),
     "open_circuits": ("webhook_open_circuits", "Subscriptions that get only probes."),
+    "held": ("webhook_held_subscriptions", "Subscriptions that wait out a Retry-After."),
     "disabled": ("webhook_disabled_subscriptions", "Subscriptions that the relay has disabled."),
     "faulty": ("webhook_faulty_subscriptions", "Subscriptions whose secrets or keys won't open."),
 }
@@ -40,6 +41,14 @@ class Metrics(Collector):
         listening = bool(self._reports) and all(report.listening for report in self._reports)
         yield GaugeMetricFamily("webhook_listener_up", "1 if LISTEN works.", value=listening)
         stats = [report.stats for report in self._reports] or [Stats()]
+        limits = GaugeMetricFamily(
+            "webhook_concurrency_limit",
+            "Requests allowed at once.",
+            labels=["subscriber", "reason"],
+        )
+        for labels, limit in sum((Counter(s.concurrency) for s in stats), Counter()).items():
+            limits.add_metric(labels, limit)
+        yield limits
         yield from _counters(stats)
         yield from _histograms(stats)
 

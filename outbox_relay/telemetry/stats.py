@@ -31,6 +31,7 @@ class Stats(Struct):
     outcomes: dict[str, int] = field(
         default_factory=lambda: {"delivered": 0, "retry": 0, "dead": 0}
     )
+    concurrency: dict[tuple[str, str], int] = {}  # by subscriber, and why it is no higher
     timeouts: int = 0
     unmatched: int = 0
 
@@ -52,7 +53,7 @@ class Stats(Struct):
             self.mtls_failures[series] = self.mtls_failures.get(series, 0) + 1
 
     def count_outcome(self, subscriber: str, verdict: str, size: int, age: float) -> None:
-        self.outcomes["retry" if verdict == "split" else verdict] += 1
+        self.outcomes[verdict if verdict in self.outcomes else "retry"] += 1
         self.payload_bytes[subscriber].observe(size)
         if verdict == "delivered":
             self.latency.observe(age)

@@ -8,6 +8,7 @@ create type outbox.health as (
     failures integer, -- since the last success
     several_failed boolean, -- those were of more than one event
     gone text, -- why the destination wants no more
+    hold double precision, -- seconds for which it wants nothing
     -- Of the last answer. Without a lease, it has been found to stand already.
     event_seq bigint,
     lease bigint,
@@ -22,7 +23,7 @@ begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
         where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
-                                               or h.gone is not null or probe_at is not null)
+                                               or h.gone is not null or h.hold > 0 or probe_at is not null)
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -94,8 +95,12 @@ begin
             reason := s.consecutive_failures || ' failures in a row';
         end if;
     end if;
+    if h.hold > 0 then
+        perform outbox.ask_for_sweep() where (s.held_until > now()) is not true; -- to stop the other relays
+        s.held_until := greatest(s.held_until, now() + make_interval(secs => h.hold));
+    end if;
     update outbox.subscriptions t
-    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+    set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
         failing_since = s.failing_since, failing_event = s.failing_event,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
@@ -107,4 +112,13 @@ begin
         perform outbox.announce('outbox.subscription.disabled', s, s.id::text, jsonb_build_object('reason', reason));
     end if;
     return true;
+end $$;
+
+-- Only an operator ends a Retry-After early.
+create function outbox.end_hold() returns trigger language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
+        new.held_until := null;
+    end if;
+    return new;
 end $$;

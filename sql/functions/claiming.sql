@@ -7,8 +7,8 @@ create type outbox.want as (subscription integer, count integer, bytes integer, 
 create type outbox.poll_request as (
     relay uuid,
     token bigint, -- of this claim; a relay counts them up
-    held_since bigint, -- the relay may still hold what it claimed from this token on,
-    held bigint[], -- and with these older ones
+    live_since bigint, -- the relay may still have what it claimed from this token on,
+    live_tokens bigint[], -- and with these older ones
     lease interval,
     timeout interval,
     size_cap integer,
@@ -23,13 +23,19 @@ create type outbox.poll_request as (
 create function outbox.is_free(lease_until timestamptz) returns boolean language sql stable
 return lease_until is null or lease_until < now();
 
--- A jump of the clock can end a lease early. Even then, a relay does not claim what it holds.
+-- A jump of the clock can end a lease early. Even then, a relay does not claim what it has.
 create function outbox.is_claimable(lease bigint, lease_until timestamptz, request outbox.poll_request)
 returns boolean language sql stable
 return lease_until is null or (
     lease_until < now()
-    and (lease between request.held_since and request.token or lease = any(request.held)) is not true
+    and (lease between request.live_since and request.token or lease = any(request.live_tokens)) is not true
 );
+
+-- Such a subscription is served by one relay at a time, which counts in memory. So is one that has
+-- lately been held, since several relays would each try for more, and each try would hold them all.
+create function outbox.is_throttled(rate_limit double precision, max_in_flight integer, held_until timestamptz)
+returns boolean language sql stable
+return rate_limit is not null or max_in_flight is not null or (held_until > now() - interval '5 minutes') is true;
 
 create function outbox.take_throttle(s outbox.subscriptions, request outbox.poll_request)
 returns boolean language plpgsql as $$
@@ -46,31 +52,33 @@ begin
 end $$;
 
 -- The one delivery that may try an open circuit now. An untried one goes first, so that a few
--- bad events cannot keep the circuit open.
-create function outbox.pick_probe(s outbox.subscriptions, request outbox.poll_request)
-returns tid[] language plpgsql as $$
+-- bad events cannot keep the circuit open. It waits if it is over `largest` bytes.
+create function outbox.pick_probe(
+    s outbox.subscriptions, request outbox.poll_request, largest integer, out probe tid, out probe_size integer
+) language plpgsql as $$
 declare
-    probe tid;
     untried_only boolean;
 begin
     perform from outbox.subscriptions where number = s.number and probe_at <= now()
     for no key update skip locked;
     if not found then
-        return '{}';
+        return;
     end if;
     foreach untried_only in array array[true, false] loop
-        select ctid into probe from outbox.pending
+        select ctid, size into probe, probe_size from outbox.pending
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)
           and (attempts = 0 or not untried_only)
         order by due limit 1 for update skip locked;
-        if found then
+        if probe_size > largest then
+            probe := null;
+            return;
+        elsif found then
             update outbox.subscriptions
             set probes = probes + 1, probe_at = now() + coalesce(s.timeout, request.timeout) + '1 second'
             where number = s.number;
-            return array[probe];
+            return;
         end if;
     end loop;
-    return '{}';
 end $$;
 
 -- In a batch, each head brings the events that wait behind it. Holding the head holds the lane.
@@ -113,7 +121,9 @@ as $$
 declare
     large constant integer := 16384;
     reserve constant integer := 48 * 1024 * 1024; -- more room, but only for a subscription's first row
+    room bigint := request.large_bytes;
     want record;
+    probe record;
     open_wants outbox.want[] := '{}';
     batching boolean := false;
     probes tid[] := '{}';
@@ -121,17 +131,22 @@ declare
 begin
     for want in
         select w, s.number, s.batch_size, s.probe_at is not null as probing,
-               s.rate_limit is not null or s.max_in_flight is not null as limited,
-               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight) > 0 then s.whole end as s
+               outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
         from unnest(wants) w,
         lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
-        where w.count > 0 and s.active and s.needs <@ request.abilities
+        where w.count > 0 and s.active and s.needs <@ request.abilities and (s.held_until > now()) is not true
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);
         end if;
         if want.probing then
-            probes := probes || outbox.pick_probe(want.s, request);
+            -- Probes leave the reserve to subscriptions that are well.
+            probe := outbox.pick_probe(want.s, request, case when room > 0 then 2147483647 else large end);
+            if probe.probe is not null then
+                probes := probes || probe.probe;
+                room := room - probe.probe_size;
+            end if;
         else
             open_wants := array_append(open_wants, want.w);
             batching := batching or want.batch_size > 1;
@@ -152,7 +167,7 @@ begin
                     order by due limit w.count for update skip locked
                 ) oldest
             ) p where p.bytes - p.size < w.bytes
-        ) fitting where size <= large or large_bytes - size < request.large_bytes + reserve * is_first::integer
+        ) fitting where size <= large or large_bytes - size < room + reserve * is_first::integer
     );
     if batching then
         picked := outbox.with_followers(picked, open_wants, request);

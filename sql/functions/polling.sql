@@ -5,7 +5,8 @@ create type outbox.prospect as (
     version integer, -- null if it was deleted
     -- Not floats, whose digits in JSON depend on a session's settings.
     wait numeric, -- seconds until this relay could claim; null if there is nothing for it
-    floor numeric
+    floor numeric,
+    is_held boolean
 );
 
 create function outbox.prospects(wants outbox.want[], request outbox.poll_request)
@@ -17,17 +18,18 @@ begin
         select (
             w.subscription, s.version,
             case when next.due is not null then date_part('epoch', least(now() + '1 day', greatest(
-                next.due, s.probe_at, now(),
+                next.due, s.probe_at, s.held_until, now(),
                 (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
                  where t.subscription = w.subscription and t.relay <> request.relay and s.limited)
             )) - now()) end,
             -- The margin is for transactions that have chosen a due time and not yet committed.
-            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001
+            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001,
+            (s.held_until > now()) is true
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, rate_limit, active and needs <@ request.abilities as served,
-                   rate_limit is not null or max_in_flight is not null as limited
+            select version, probe_at, held_until, rate_limit, active and needs <@ request.abilities as served,
+                   outbox.is_throttled(rate_limit, max_in_flight, held_until) as limited
             from outbox.subscriptions where number = w.subscription offset 0
         ) s on true
         left join lateral (

@@ -99,6 +99,7 @@ declare
     other_rows tid[];
     others outbox.outcome[];
     o outbox.outcome;
+    settled_at timestamptz;
 begin
     perform outbox.lock_lanes(exclusive => false);
     with owned as materialized (
@@ -120,6 +121,7 @@ begin
            array_agg(given) filter (where (given).verdict <> 'delivered')
     into applied, finished, other_rows, others from owned;
 
+    settled_at := clock_timestamp(); -- once, so that a batch is due again all together
     for place in 1 .. coalesce(cardinality(others), 0) loop
         o := others[place];
         if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
@@ -134,7 +136,7 @@ begin
                 alone = alone or o.verdict = 'split',
                 chunks_sent = coalesce(o.chunks_sent, 0),
                 due = case when due is null or o.verdict = 'released' then due
-                           else clock_timestamp() + make_interval(secs => coalesce(o.delay, 0)) end
+                           else settled_at + make_interval(secs => coalesce(o.delay, 0)) end
             where ctid = other_rows[place];
         elsif not outbox.bury(other_rows[place], o) then
             finished := array_append(finished, other_rows[place]);

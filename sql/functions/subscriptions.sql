@@ -46,7 +46,7 @@ create function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
+        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then

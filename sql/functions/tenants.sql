@@ -103,3 +103,14 @@ begin
     end if;
     return new;
 end $$;
+
+-- Reads only that subscription's rows, however much of the queue is another's.
+create function outbox.queue_size(target integer, out count bigint, out oldest timestamptz) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    select count(*), min(due) into count, oldest from outbox.pending where subscription = target and due is not null;
+    count := count + (
+        select count(*) from outbox.pending where subscription = target and lane is not null and due is null and not held
+    );
+end $$;

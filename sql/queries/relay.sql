@@ -58,9 +58,10 @@ with tally as (
     on conflict (at) do update set delivered = t.delivered + excluded.delivered,
         failed = t.failed + excluded.failed, latency_sum = t.latency_sum + excluded.latency_sum
 )
-insert into outbox.relays (id, host, pid, version, handlers, abilities, lease, timeout, listening, routing_floor)
-values ($1, $2, $3, $4, $5::text[], $6::text[], $7, $8, $9, $10)
-on conflict (id) do update set seen_at = now(), listening = excluded.listening, routing_floor = excluded.routing_floor
+insert into outbox.relays (id, host, pid, version, handlers, abilities, lease, timeout, listening, routing_floor, paces)
+values ($1, $2, $3, $4, $5::text[], $6::text[], $7, $8, $9, $10, $14::text::jsonb)
+on conflict (id) do update
+set seen_at = now(), listening = excluded.listening, routing_floor = excluded.routing_floor, paces = excluded.paces
 returning (outbox.installed()).*;
 
 -- name: forget_old_records
@@ -79,6 +80,7 @@ select not exists (select from outbox.unrouted) and not exists (select from outb
     select from outbox.subscriptions s
     where s.active and s.needs <@ $1::text[] and s.number <> all($2::integer[])
       and (select min(due) from outbox.pending where subscription = s.number and due is not null) <= clock_timestamp()
+      and (s.held_until > clock_timestamp()) is not true
       -- Of an open circuit, only a probe that is due or under way is waited for.
       and (s.probe_at is null or s.probe_at <= clock_timestamp() or exists (
           select from outbox.pending where subscription = s.number and due is not null and lease_until > now()
@@ -94,6 +96,7 @@ select (select count(*) from outbox.pending where not held) + (select count(*) f
            (select created_at from outbox.events where seq = (select min(event_seq) from outbox.unrouted))
        ))), 0) as oldest_due_seconds,
        count(*) filter (where active and probe_at is not null) as open_circuits,
+       count(*) filter (where held_until > now()) as held,
        count(*) filter (where auto_disabled_at is not null) as disabled,
        count(*) filter (where fault is not null) as faulty
 from outbox.subscriptions;

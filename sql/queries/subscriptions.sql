@@ -23,6 +23,7 @@ select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_ke
             when s.probe_at is not null then 'circuit open'
             when s.consecutive_failures > 0 then 'failing'
             else 'healthy' end as health,
+       pace.concurrency, pace.reason as limited_by, case when s.held_until > now() then s.held_until end as held_until,
        coalesce(queue.count, 0) as pending,
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
@@ -30,9 +31,17 @@ select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_ke
        s.auto_disabled_reason, s.fault, s.operator_limits, s.created_at, s.number as cursor
 from chosen s
 left join (
+    -- One pass over the table is quickest for all of them, but a tenant's call reads only its own rows.
     select subscription, count(*), min(due) as oldest from outbox.pending
-    where not held and (%(number)s::integer is null or subscription = %(number)s) group by subscription
+    where not held and %(number)s::integer is null and %(scope)s::text is null group by subscription
+    union all
+    select number, size.* from chosen, outbox.queue_size(number) size
+    where %(number)s::integer is not null or %(scope)s::text is not null
 ) queue on queue.subscription = s.number
+left join (
+    select key::integer as number, sum((value ->> 0)::integer)::integer as concurrency, max(value ->> 1) as reason
+    from outbox.live_relays, jsonb_each(paces) group by key
+) pace using (number)
 order by s.number;
 
 -- name: insert
@@ -68,7 +77,12 @@ insert into outbox.backfills (subscription, next_seq)
 select number, starting_seq from outbox.subscriptions where number = %(number)s and starting_seq = %(starting_seq)s;
 
 -- name: retry
-with probe as (update outbox.subscriptions set probe_at = now(), probes = 0 where number = %(number)s and probe_at is not null)
+with changed as (
+    update outbox.subscriptions
+    set probe_at = case when probe_at is not null then now() end, probes = 0,
+        held_until = case when %(scope)s::text is not null then held_until end
+    where number = %(number)s and (probe_at is not null or held_until is not null)
+)
 select outbox.hasten_retries(%(number)s::integer), outbox.ask_for_sweep();
 
 -- name: unrouted

@@ -13,7 +13,7 @@ def test_a_story_says_why_an_event_waits(outbox, receiver):
         story = outbox.admin.events.story(event_id)
         return story["note"] or story["deliveries"][0]["waiting"]
 
-    receiver.respond = lambda _: web.Response(status=503, headers={"Retry-After": "3600"})
+    receiver.respond = lambda _: web.Response(status=500, headers={"Retry-After": "3600"})
     outbox.subscribe(event_types="paused", active=False)
     outbox.subscribe(event_types="order.paid")
     paused, unmatched, failing = (outbox.emit(type=t) for t in ("paused", "other", "order.paid"))

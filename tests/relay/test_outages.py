@@ -41,7 +41,7 @@ def test_retry_after_is_honoured_up_to_an_hour(outbox, receiver):
     def respond(request):
         first = request.headers["webhook-attempt"] == "1"
         return (
-            web.Response(status=429, headers={"Retry-After": request.json["data"]})
+            web.Response(status=500, headers={"Retry-After": request.json["data"]})
             if first
             else 200
         )

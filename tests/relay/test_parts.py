@@ -3,14 +3,15 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox_relay.destinations.contract import Result
 from outbox_relay.relay.claiming.cursor import ClaimCursor
+from outbox_relay.relay.sending.batch_limit import BatchLimit
 from outbox_relay.relay.sending.circuit import Circuit
 from outbox_relay.relay.sending.rate_limit import RateLimit
-from outbox_relay.relay.sending.slots import Share, Slots
+from outbox_relay.relay.sending.slots import Slots, SlotUser
 
 DONE, FAILED = Result("done"), Result("retry", error_code="X")
 
@@ -23,7 +24,7 @@ def test_a_circuit_trips_on_failures_in_a_row_and_stays_so_until_postgres_has_he
     for result in (FAILED, DONE):
         circuit.note(result)
     assert circuit.is_tripped
-    circuit.hand_over()
+    circuit.reset()
     assert not circuit.is_tripped
     circuit.note(Result("gone", error_code="X"))
     assert circuit.is_tripped
@@ -70,28 +71,53 @@ def fill(slots):
 def test_one_subscription_leaves_room_and_one_that_may_hang_leaves_more():
     for is_answering, most in ((True, 32), (False, 10)):
         slots = Slots(per_host=40, total=1000)
-        slots.join(Share("first", is_answering), "host")
+        slots.join(SlotUser("first"), "host", None, is_answering)
         assert len(fill(slots)) == most
-        slots.join(Share("second"), "host")
+        slots.join(SlotUser("second"), "host", None, False)
         assert [owner for owner, _ in fill(slots)] == ["second"]
 
 
+def test_however_many_hang_an_endpoint_that_answers_gets_a_slot():
+    slots = Slots(per_host=64, total=128)
+    for number in range(5000):
+        slots.join(SlotUser(number), f"host {number}", None, False)
+    assert len(fill(slots)) == 120
+    slots.join(SlotUser("well"), "host 1", None, True)
+    assert {owner for owner, _ in fill(slots)} == {"well"}
+
+
+@settings(max_examples=500)
 @given(st.lists(st.tuples(st.integers(0, 7), st.sampled_from(["join", "leave", "finish"]))))
 def test_no_order_of_steps_passes_a_limit_or_starves_an_idle_subscription(steps):
-    slots, running = Slots(per_host=5, total=8), []
-    shares = [Share(number, is_answering=number % 2 == 0) for number in range(8)]
+    slots, running = Slots(per_host=3, total=5), []
+    users = [SlotUser(number) for number in range(8)]
     for number, step in steps:
         if step == "join":
-            slots.join(shares[number], f"host {number % 3}")
+            slots.join(users[number], f"host {number % 3}", None, number % 2 == 0)
         elif step == "leave":
-            slots.leave(shares[number])
+            slots.leave(users[number])
         elif running:
             owner, host = running.pop(number % len(running))
-            slots.release(shares[owner], host)
+            slots.release(users[owner], host)
         running += fill(slots)
         by_host = Counter(owner % 3 for owner, _ in running)
-        assert len(running) <= 8
-        assert max(by_host.values(), default=0) <= 5
-        for share in shares:
-            has_room = len(running) < 8 and by_host[share.owner % 3] < 5
-            assert not (share.waiting_at and has_room and not share.in_flight)
+        assert len(running) <= 5
+        assert max(by_host.values(), default=0) <= 3
+        for user in users:
+            has_room = len(running) < 5 and by_host[user.owner % 3] < 3
+            assert user.waiting_in is None or user.used or not has_room
+    for user in users:
+        slots.leave(user)
+    for owner, host in running:
+        slots.release(users[owner], host)
+    assert not slots._hosts
+
+
+def test_a_batch_limit_halves_what_failed_and_slowly_tries_more():
+    limit = BatchLimit(100)
+    for size in (60, 100):
+        limit.halve(size)
+    assert limit.size == 30
+    for _ in range(199):
+        limit.note_success()
+    assert limit.size == 60

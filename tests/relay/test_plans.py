@@ -124,7 +124,7 @@ def test_a_running_relay_keeps_its_floors_above_what_is_finished(outbox, receive
     def floors_have_risen():
         outbox.emit_many(range(50))  # a lone event is claimed as it is routed, with no floor
         engine = relay._supervisor._engine
-        claim_floor = engine._backlog.cursor(1).floor
+        claim_floor = engine._backlog.floor(1)
         return engine._sweeper.route_from > 100 and claim_floor > finished_at
 
     wait_until(floors_have_risen)

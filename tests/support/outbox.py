@@ -124,11 +124,13 @@ class Outbox(ExitStack):
     def route(self):
         self.db.execute("select outbox.route(0)")
 
-    def claim(self, count=100, conn=None, ability="webhook"):
-        """As a relay would, from the first subscription, with the token 1. Returns the numbers."""
-        want = {"subscription": 1, "count": count, "bytes": 10**6, "floor": 0}
+    def claim(self, count=100, conn=None, ability="webhook", subscriptions=(1,), large_bytes=0):
+        """As a relay would, with the token 1. Returns the events' numbers."""
+        wants = [
+            {"subscription": s, "count": count, "bytes": 10**6, "floor": 0} for s in subscriptions
+        ]
         request = {"token": 1, "lease": "1h", "size_cap": 10**6, "abilities": [ability]}
-        request |= {"wants": [want], "large_bytes": 0}
+        request |= {"wants": wants, "large_bytes": large_bytes, "timeout": "1h"}
         rows = (conn or self.db).execute("call outbox.poll(%s)", [Json(request)]).fetchone()[1]
         return [row[0] for row in json.loads(rows or "[]")]
 

@@ -16,7 +16,7 @@ class Webhooks(Kind):
     checks = ("secrets", "addresses", "certificates")
 
     def __init__(self, resources: Resources) -> None:
-        self._transport = Transport(resources.settings)
+        self._transport = Transport(resources.settings, resources.sockets)
 
     @property
     def abilities(self) -> list[str]:

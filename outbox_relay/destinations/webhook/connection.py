@@ -1,10 +1,11 @@
 """Decides when a connection may carry another request, and keeps what aiohttp cannot parse.
 
 This is the one override of aiohttp's internals. Its parser forgets a good head when bad bytes
-arrive with it, and its pool has no limit on a connection's age.
+arrive with it, and its pool has no limit on a connection's age, or on how many are idle.
 """
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -28,20 +29,37 @@ class Unparsed(aiohttp.ClientError):
         self.received = received
 
 
+@dataclass(slots=True)
+class SocketBudget:
+    """While more than `most` are open, each is closed after its answer."""
+
+    most: int
+    open: int = 0
+
+
 class Connector(aiohttp.TCPConnector):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, budget: SocketBudget, **options: Any) -> None:
         super().__init__(ttl_dns_cache=_DNS_SECONDS, **options)
-        self._factory: Any = partial(_Connection, loop=asyncio.get_running_loop())
+        self._factory: Any = partial(_Connection, asyncio.get_running_loop(), budget)
 
 
 class _Connection(ResponseHandler):
     """Names its base class in calls, since `super()` would double what this adds to a request."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, budget: SocketBudget) -> None:
         super().__init__(loop)
+        self._budget = budget
         self._retires_at = monotonic() + _REUSE_SECONDS
         self._received = b""  # of the present answer, until its head is parsed
         self._body: aiohttp.StreamReader | None = None  # from then on
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._budget.open += 1
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._budget.open -= 1
+        super().connection_lost(exc)
 
     def set_response_params(self, **parameters: Any) -> None:
         """A request begins."""
@@ -64,7 +82,8 @@ class _Connection(ResponseHandler):
         head, body = data
         if head.code >= 200:
             self._body = body
-            if monotonic() > self._retires_at or (head.code == 204 and _announces_body(head)):
+            is_spare = self._budget.open > self._budget.most or monotonic() > self._retires_at
+            if is_spare or (head.code == 204 and _announces_body(head)):
                 self.force_close()  # once this answer has been read
         ResponseHandler.feed_data(self, data, size)
 

@@ -83,7 +83,7 @@ class WebhookDestination(Destination):
         if trace:
             add_trace(message.headers, trace)
         if message.chunks or self._fallbacks or not self._retries_client_errors:
-            return self._post_and_follow_up(first, message)
+            return self._post_and_follow_up(first, message, len(batch))
         return self._post(self._target, message.headers, message.body)
 
     def span_attributes(self, first: Delivery, result: Result | None) -> dict[str, str | int]:
@@ -116,7 +116,7 @@ class WebhookDestination(Destination):
             message_id, body = chunks[first.chunks_sent]
         return _Message(now, self._headers.write(message_id, body, batch, now), body, chunks)
 
-    async def _post_and_follow_up(self, first: Delivery, message: _Message) -> Result:
+    async def _post_and_follow_up(self, first: Delivery, message: _Message, events: int) -> Result:
         result = await self._post(self._target, message.headers, message.body)
         for fallback in self._fallbacks:
             if result.tls_reason == "handshake_failure" and time.time() < fallback.tls.until:
@@ -124,6 +124,6 @@ class WebhookDestination(Destination):
 
         if result.verdict == "done" and first.chunks_sent + 1 < len(message.chunks or ()):
             return replace(result, verdict="more")
-        if not self._retries_client_errors and is_client_error(result):
+        if not self._retries_client_errors and events == 1 and is_client_error(result):
             return replace(result, verdict="rejected")
         return result

@@ -1,10 +1,12 @@
 """Names what went wrong with a request. aiohttp's own messages quote the URL, so none is used."""
 
+import errno
 import os
 import ssl
 import time
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from typing import Any
 
 import aiohttp
 
@@ -13,7 +15,9 @@ from outbox_relay.destinations.webhook.connection import Unparsed
 from outbox_relay.values.text import excerpt
 
 _GONE = 410
-_OVERLOADED = (429, 502, 503, 504)
+_VERDICTS: dict[int, Any] = {_GONE: "gone", 413: "too large"}
+_VERDICTS |= dict.fromkeys((429, 502, 503, 504), "overloaded")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _WORTH_RETRYING = (408, 410, 425, 429)
 
 
@@ -27,13 +31,14 @@ TIMED_OUT = _time_out("answer")
 
 def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Result:
     return Result(
-        "gone" if status == _GONE else "overloaded" if status in _OVERLOADED else "retry",
+        _VERDICTS.get(status, "retry"),
         status=status,
         error_code="WEBHOOK_HTTP_ERROR",
         error=excerpt(f"HTTP {status} {reason}", 200),
         response=excerpt(body[:4000].decode(errors="replace")) or None,
         summary="the endpoint answered 410 Gone" if status == _GONE else f"HTTP {status}",
         retry_after=retry_after_seconds(retry_after),
+        refused=status in (429, 503),
     )
 
 
@@ -75,6 +80,11 @@ def from_error(
         # In TLS 1.3 a server judges the client's certificate after the client has finished.
         return _mtls("handshake_failure", "the server closed a new connection without answering")
     return _failed("WEBHOOK_CONNECTION_ERROR", _connection_problem(error))
+
+
+def is_local_shortage(error: Exception) -> bool:
+    """This machine has run out of something, which says nothing about the endpoint."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def _failed(error_code: str, error: str, tls_reason: str | None = None) -> Result:

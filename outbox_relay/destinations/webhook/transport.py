@@ -1,11 +1,16 @@
 """Posts a request with aiohttp, under the address rule, and reads the answer."""
 
 import asyncio
+import logging
+import math
+import os
 import socket
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -13,13 +18,15 @@ from yarl import URL
 
 from outbox_relay.destinations.contract import Result
 from outbox_relay.destinations.webhook import addresses, failures
-from outbox_relay.destinations.webhook.connection import Connector, Unparsed
+from outbox_relay.destinations.webhook.connection import Connector, SocketBudget, Unparsed
 from outbox_relay.destinations.webhook.deadlines import Deadlines
 from outbox_relay.destinations.webhook.resolver import Resolver
 from outbox_relay.destinations.webhook.sloppy import read_sloppy_answer
 from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
 from outbox_relay.settings import Settings
 
+log = logging.getLogger(__name__)
+_SHORTAGE_SECONDS = 0.25
 _SUCCESSES = {status: Result("done", status) for status in range(200, 300)}
 _BODY_BYTES = 65536
 _BODY_SECONDS = 0.25
@@ -29,7 +36,7 @@ _STALE = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionRese
 _dialled: ContextVar[list[str | None]] = ContextVar("dialled")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Target:
     url: URL
     timeout: float
@@ -38,19 +45,23 @@ class Target:
 
 
 class Transport:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, sockets: int = 64) -> None:
         # Without the threshold, aiohttp rounds a longer time-out up to whole seconds.
         self._connect_timeout = aiohttp.ClientTimeout(
             connect=settings.connect_timeout.total_seconds(), ceil_threshold=float("inf")
         )
         self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines()
         self._allowed = settings.allow_networks
-        self._sessions: dict[tuple[tuple[str, ...] | None, bool], aiohttp.ClientSession] = {}
+        self._budget, self._warned_at = SocketBudget(sockets), -math.inf
+        # Pins belong to a connector, so a target with pins has sessions of its own, under its id.
+        self._sessions: dict[tuple[int | None, bool], aiohttp.ClientSession] = {}
+        self._closing: set[asyncio.Task[None]] = set()
 
     async def post(
         self, target: Target, headers: Mapping[str, str], body: bytes, fresh: bool = False
     ) -> Result:
-        session = self._sessions.get((target.pins, fresh)) or self._open(target.pins, fresh)
+        key = id(target) if target.pins else None, fresh
+        session = self._sessions.get(key) or self._open(key, target)
         dialled: list[str | None] = []
         _dialled.set(dialled)
         task = asyncio.current_task(self._loop)  # without the loop, Python 3.11 makes a system call
@@ -70,6 +81,9 @@ class Transport:
                 raise
             return failures.TIMED_OUT
         except (aiohttp.ClientError, OSError, ValueError) as error:
+            if failures.is_local_shortage(error):
+                self._deadlines.finish(task)
+                return await self._wait_out_shortage(error)
             if isinstance(error, Unparsed) and (answer := read_sloppy_answer(error.received)):
                 return answer
             if isinstance(error, _STALE) and not (
@@ -98,17 +112,29 @@ class Transport:
             response.release()
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(session.close() for session in self._sessions.values()))
+        closes = [session.close() for session in list(self._sessions.values())]
+        await asyncio.gather(*closes, *self._closing)
 
-    def _open(self, pins: tuple[str, ...] | None, fresh: bool) -> aiohttp.ClientSession:
+    async def _wait_out_shortage(self, error: Exception) -> Result:
+        if monotonic() > self._warned_at + 60:
+            self._warned_at = monotonic()
+            log.warning("requests are put off: %s", os.strerror(getattr(error, "errno", 0)))
+        await asyncio.sleep(_SHORTAGE_SECONDS)
+        return Result("postponed")
+
+    def _open(self, key: tuple[int | None, bool], target: Target) -> aiohttp.ClientSession:
+        pins, (_, fresh) = target.pins, key
+        if pins:
+            weakref.finalize(target, self._forget, key).atexit = False
         connector = Connector(
+            self._budget,
             limit=0,  # the relay hands out slots, so that waiting for one is never a time-out
             ssl=Pins(pins) if pins else True,
             force_close=fresh,
             resolver=Resolver(),
             socket_factory=self._make_socket,
         )
-        self._sessions[pins, fresh] = aiohttp.ClientSession(
+        self._sessions[key] = aiohttp.ClientSession(
             connector=connector,
             timeout=self._connect_timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -117,7 +143,17 @@ class Transport:
             max_field_size=_BODY_BYTES,
             max_headers=512,
         )
-        return self._sessions[pins, fresh]
+        return self._sessions[key]
+
+    def _forget(self, key: tuple[int | None, bool]) -> None:
+        """Its target is gone. The collector may say so on any thread."""
+
+        def close() -> None:
+            self._closing.add(task := self._loop.create_task(session.close()))
+            task.add_done_callback(self._closing.discard)
+
+        if not (session := self._sessions.pop(key)).closed:
+            self._loop.call_soon_threadsafe(close)
 
     def _make_socket(self, address_info: Any) -> socket.socket:
         """Sees the very address that is connected to, whether resolved or written in the URL."""

@@ -1,1 +1,1 @@
-"""Step one: find the subscriptions that have due work, and lease it from Postgres."""
+"""Finds the subscriptions that have due work, and leases it from Postgres."""

@@ -30,8 +30,14 @@ class Backlog:
         """Those that have work to claim now, longest unserved first."""
         return self._due.keys()
 
-    def cursor(self, number: int) -> ClaimCursor:
-        return self._entry(number).cursor
+    def floor(self, number: int) -> float:
+        return self._entry(number).cursor.floor
+
+    def advance_cursor(self, number: int, claimed_from: float | None, to: float) -> None:
+        self._entry(number).cursor.advance(claimed_from, to)
+
+    def lower_cursor(self, number: int, to: float) -> None:
+        self._entry(number).cursor.lower(to)
 
     def mark_due(self, number: int) -> None:
         self._due[number] = None

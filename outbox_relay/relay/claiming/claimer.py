@@ -8,13 +8,14 @@ from typing import Any
 from msgspec import Struct, json
 from msgspec.structs import astuple
 
-from outbox_relay.db.rows import ClaimedRow, ClaimRequest, QueueState
+from outbox_relay.db.rows import ClaimedRow, ClaimRequest, WorkLeft
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.claiming.demand import Demand
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.identity import Identity
 from outbox_relay.relay.leases import LeaseKeeper
+from outbox_relay.relay.sending.dispatcher import Dispatcher
 from outbox_relay.relay.sending.loader import SubscriptionLoader
 from outbox_relay.settings import Settings
 from outbox_relay.telemetry.stats import Stats
@@ -23,9 +24,9 @@ from outbox_relay.telemetry.stats import Stats
 class _Report(Struct, array_like=True):
     """From `outbox.poll`. Fields that a newer schema adds at the end are ignored."""
 
-    routed: bool
+    routed: bool  # there was something to route
     unmatched: int
-    states: list[QueueState] | None
+    states: list[WorkLeft] | None
 
 
 _ROWS, _REPORT = json.Decoder(list[ClaimedRow]), json.Decoder(_Report)
@@ -41,28 +42,30 @@ class Claimer:
         demand: Demand,
         leases: LeaseKeeper,
         loader: SubscriptionLoader,
+        dispatcher: Dispatcher,
         stats: Stats,
     ) -> None:
         self._database, self._backlog, self._demand = database, backlog, demand
-        self._leases, self._loader, self._stats = leases, loader, stats
+        self._leases, self._stats = leases, stats
+        self._loader, self._dispatcher = loader, dispatcher
         self._fixed = {  # with what `_poll` adds, this mirrors `outbox.poll_request`
             "relay": identity.id,
             "abilities": identity.abilities,
             "lease": f"{settings.lease.total_seconds():f} s",
             "timeout": f"{settings.total_timeout.total_seconds():f} s",
             "size_cap": settings.payload_size_cap,
-            "first_want": demand.first_request,
+            "first_want": demand.first_claim,
         }
 
     async def take_turn(self, route_from: int) -> bool:
         """Returns whether there was anything to route."""
-        return await self._poll(route_from, self._demand.requests(), self._demand.declined())
+        return await self._poll(route_from, self._demand.claims(), self._demand.declined())
 
     async def take_split_turn(self, route_from: int) -> bool:
         """Routes on one connection while it claims on another, so Postgres can use two cores."""
         halves = await asyncio.gather(
-            self._poll(route_from, requests=[], declined=None, warm=False),
-            self._poll(route_from=None, requests=self._demand.requests(), declined=None),
+            self._poll(route_from, claims=[], declined=None, warm=False),
+            self._poll(route_from=None, claims=self._demand.claims(), declined=None),
             return_exceptions=True,  # so that neither outlives the turn
         )
         for half in halves:
@@ -73,40 +76,40 @@ class Claimer:
     async def _poll(
         self,
         route_from: int | None,  # None routes no new event
-        requests: list[ClaimRequest],
+        claims: list[ClaimRequest],
         declined: list[int] | None,
         warm: bool = True,
     ) -> bool:
         tokens = self._leases.next_tokens()
-        asked = {"wants": requests, "declined": declined, "large_bytes": self._demand.bytes_left}
+        asked = {"wants": claims, "declined": declined, "large_bytes": self._demand.bytes_left}
         poll = json.encode(self._fixed | tokens | asked | {"routing_floor": route_from}).decode()
-        for request in requests:
-            self._backlog.mark_asked(request.subscription)
+        for claim in claims:
+            self._backlog.mark_asked(claim.subscription)
         started = monotonic()
         try:
             text, rows, payloads, *_ = await self._database.call("poll", poll, warm=warm)
         except BaseException:
-            for request in requests:
-                self._backlog.mark_due(request.subscription)
+            for claim in claims:
+                self._backlog.mark_due(claim.subscription)
             raise
 
         report = _REPORT.decode(text)
         self._stats.unmatched += report.unmatched
-        self._note_states(report.states or [], requests)
+        self._note_states(report.states or [], claims)
         if rows:
-            self._hand_over(_ROWS.decode(rows), payloads, tokens["token"], started)
+            self._queue_up(_ROWS.decode(rows), payloads, tokens["token"], started)
         return report.routed
 
-    def _note_states(self, states: list[QueueState], requests: list[ClaimRequest]) -> None:
-        floors = {request.subscription: request.floor for request in requests}
+    def _note_states(self, states: list[WorkLeft], claims: list[ClaimRequest]) -> None:
+        floors = {claim.subscription: claim.floor for claim in claims}
         for state in states:
             number = state.subscription
-            self._loader.note_version(number, state.version)
-            self._backlog.cursor(number).advance(floors.get(number), to=state.floor)
+            self._loader.note(state)
+            self._backlog.advance_cursor(number, floors.get(number), to=state.floor)
             if state.wait is not None or number in floors:
                 self._backlog.expect(number, state.wait)
 
-    def _hand_over(
+    def _queue_up(
         self, rows: list[ClaimedRow], payloads: list[bytes], token: int, started: float
     ) -> None:
         deadline = self._leases.note_claim(token, started)
@@ -114,4 +117,5 @@ class Claimer:
         for row, payload in zip(rows, payloads, strict=True):
             fields: Any = (*astuple(row), payload, len(payload), token, started, deadline)
             by_subscription[row.subscription].append(Delivery(*fields))
-        self._loader.accept(by_subscription)
+        self._dispatcher.accept(by_subscription)
+        self._loader.load_missing(by_subscription)

@@ -18,31 +18,31 @@ class Demand:
         self._backlog, self._queues, self._outcomes = backlog, queues, outcomes
         self._claim_size = settings.claim_size
         # For a subscription that a poll gives work to as it routes.
-        self.first_request = ClaimRequest(0, min(FIRST_REQUESTS, self._claim_size), FIRST_BYTES, 0)
+        self.first_claim = ClaimRequest(0, min(FIRST_REQUESTS, self._claim_size), FIRST_BYTES, 0)
 
     @property
     def bytes_left(self) -> int:
         """For large payloads, over all subscriptions."""
         return _TOTAL_BYTES - self._queues.bytes
 
-    def requests(self) -> list[ClaimRequest]:
+    def claims(self) -> list[ClaimRequest]:
         if self._outcomes.count > _MOST_UNSETTLED:
             return []
-        backlog, requests, room = self._backlog, [], self._claim_size
+        backlog, claims, room = self._backlog, [], self._claim_size
         sharing = max(1, len(backlog.due), len(self._queues.busy))
         # Among very many subscriptions, a few rows each keep the cost of a claim per row down.
-        share = max(2 * self._claim_size // sharing, 8 if sharing <= 2000 else 2)
+        fair_rows = max(2 * self._claim_size // sharing, 8 if sharing <= 2000 else 2)
         for number in backlog.due:
             queue = self._queues.get(number)
-            if (count := queue.plan_refill(share)) and not backlog.is_suspended(number):
-                floor = backlog.cursor(number).floor
-                requests.append(ClaimRequest(number, count, queue.bytes_left, floor))
+            if (count := queue.set_refill_mark(fair_rows)) and not backlog.is_suspended(number):
+                floor = backlog.floor(number)
+                claims.append(ClaimRequest(number, count, queue.bytes_left, floor))
                 if (room := room - count) <= 0:
                     break
-        return requests
+        return claims
 
     def declined(self) -> list[int] | None:
-        """A poll also claims the work that it has just routed, except for these. None means all."""
+        """A poll also claims what it has just routed, except for these. None turns that off."""
         busy, due = self._queues.busy, self._backlog.due
         if len(busy) + len(due) > 64 or self._outcomes.count > _MOST_UNSETTLED:
             return None

@@ -121,7 +121,7 @@ class Listener:
         """Another relay has routed work for these subscriptions, and has not claimed it all."""
         if sender != self._id:
             for number in numbers:
-                self._backlog.cursor(number).lower(since)
+                self._backlog.lower_cursor(number, since)
                 self._backlog.mark_due(number)
 
     async def _hold_lock(self, voice: Connection) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 
 from msgspec import json
 
-from outbox_relay.db.rows import QueueState
+from outbox_relay.db.rows import WorkLeft
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.identity import Identity
@@ -17,7 +17,7 @@ from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.runtime.waiting import until_set
 from outbox_relay.settings import Settings
 
-_STATES = json.Decoder(list[QueueState])
+_STATES = json.Decoder(list[WorkLeft])
 _BUSY_SECONDS = 0.5
 _FORGET_SECONDS = 600
 
@@ -71,8 +71,8 @@ class Sweeper:
         for state in states:
             number = state.subscription
             if state.wait is not None or number in self._queues:
-                self._loader.note_version(number, state.version)
-                self._backlog.cursor(number).lower(state.floor)
+                self._loader.note(state)
+                self._backlog.lower_cursor(number, state.floor)
             if state.wait is not None:
                 self._backlog.expect(number, state.wait)
         self._backlog.wake.set()

@@ -3,17 +3,23 @@
 import asyncio
 import os
 import socket
+from collections import Counter
+from time import monotonic
+
+from msgspec import json
 
 from outbox_relay.db.schema import Installed
 from outbox_relay.relay.claiming.listener import Listener
 from outbox_relay.relay.claiming.sweeper import Sweeper
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.identity import Identity
+from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.settings import Settings
 from outbox_relay.telemetry.stats import Stats
 from outbox_relay.version import VERSION
 
 _SECONDS = 3
+_RECENT_SECONDS = 60
 
 
 class Heartbeat:
@@ -25,9 +31,10 @@ class Heartbeat:
         stats: Stats,
         listener: Listener,
         sweeper: Sweeper,
+        queues: Queues,
     ) -> None:
         self._database, self._id, self._stats = database, identity.id, stats
-        self._listener, self._sweeper = listener, sweeper
+        self._listener, self._sweeper, self._queues = listener, sweeper, queues
         self._description = (
             *(identity.id, socket.gethostname(), os.getpid(), VERSION),
             *(identity.handlers, identity.abilities, settings.lease, settings.total_timeout),
@@ -48,8 +55,21 @@ class Heartbeat:
         before, self._tallied = self._tallied, self._totals()
         news = [total - earlier for total, earlier in zip(self._tallied, before, strict=True)]
         state = (self._listener.listening, self._sweeper.route_from)
-        found = await self._database.call("heartbeat", *self._description, *state, *news, seconds=5)
+        found = await self._database.call(
+            "heartbeat", *self._description, *state, *news, self._note_paces(), seconds=5
+        )
         await self._database.note_schema(Installed(*found[:2]))
+
+    def _note_paces(self) -> str:
+        """For the metrics; and as JSON for `status`: each limit and its reason, by subscription."""
+        paces, gauges = {}, Counter[tuple[str, str]]()
+        for queue in self._queues.in_use_since(monotonic() - _RECENT_SECONDS):
+            assert queue.loaded
+            limit, reason = queue.concurrency.limit, queue.concurrency.reason
+            paces[queue.number] = limit, reason
+            gauges[self._stats.subscriber(queue.loaded.subscription.id), reason] += limit
+        self._stats.concurrency = dict(gauges)
+        return json.encode(paces).decode()
 
     def _totals(self) -> tuple[int, int, float]:
         outcomes = self._stats.outcomes

@@ -1,1 +1,1 @@
-"""Step two: queue what was claimed, and send it as slots and limits allow."""
+"""Queues what was claimed, and sends it as slots and limits allow."""

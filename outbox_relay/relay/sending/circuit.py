@@ -4,7 +4,7 @@ from outbox_relay.destinations.contract import Result
 
 
 class Circuit:
-    """Stops this relay from sending in the moments before Postgres has heard of the failures.
+    """Stops this relay from sending in the moments before Postgres has heard of failures or a hold.
 
     The circuit that all relays see, with its probes, is in `sql/functions/circuits.sql`.
     """
@@ -20,10 +20,10 @@ class Circuit:
             self._failures = 0
             return
         self._failures += 1
-        if self._failures >= self._threshold or result.verdict == "gone":
+        if self._failures >= self._threshold or result.verdict == "gone" or result.hold_seconds:
             self.is_tripped = True
 
-    def hand_over(self) -> None:
+    def reset(self) -> None:
         """Postgres has heard, and from now on decides what may be claimed."""
         self.is_tripped = False
 

@@ -1,19 +1,22 @@
-"""Decides which queue's request starts next, and runs each on a task."""
+"""Takes in claimed deliveries, decides whose request starts next, and runs each on a task."""
 
 import asyncio
+from collections.abc import Iterator, Mapping
 from time import monotonic
 
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.claiming.backlog import Backlog
-from outbox_relay.relay.sending.endpoint import Endpoint
+from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
+from outbox_relay.relay.sending.loop_lag import LoopLag
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.sending.sender import Sender
-from outbox_relay.relay.sending.slots import Host, Slots
+from outbox_relay.relay.sending.slots import Pool, Slots
 from outbox_relay.relay.sending.subscription_queue import SubscriptionQueue
 from outbox_relay.relay.tasks import Tasks
 from outbox_relay.settings import Settings
 
-Request = tuple[SubscriptionQueue, Host, Endpoint, list[Delivery]]
+Request = tuple[SubscriptionQueue, Pool, LoadedSubscription, list[Delivery], int]
+_REVIEW_SECONDS = 0.5
 
 
 class Dispatcher:
@@ -24,76 +27,97 @@ class Dispatcher:
         self._slots: Slots[SubscriptionQueue] = Slots(
             settings.max_concurrent_per_host, settings.max_concurrent_deliveries
         )
+        self._lag = LoopLag()
+        self._in_flight: dict[asyncio.Task[None], list[Delivery]] = {}
         self._timers: dict[SubscriptionQueue, asyncio.TimerHandle] = {}  # of rate limits
         self._closed = False
-        self.in_flight: dict[asyncio.Task[None], list[Delivery]] = {}
 
-    def review(self, queue: SubscriptionQueue) -> None:
-        """Has the queue wait for a slot if it may start a request, and otherwise not."""
-        endpoint = queue.endpoint
-        is_stopped = self._closed or queue.circuit.is_tripped or (endpoint and not endpoint.active)
-        if queue.waiting and is_stopped:
-            self._queues.release(queue, queue.take_all())
-        if queue.waiting and endpoint and self._is_within_limits(queue, endpoint):
-            destination = endpoint.destination
-            self._slots.join(queue.share, destination.host, destination.host_slots)
-            return
-        self._slots.leave(queue.share)
-        if queue.is_idle:
-            self._queues.note_idle(queue)
-            self._backlog.note_room(queue.number)
+    @property
+    def is_idle(self) -> bool:
+        return not self._in_flight
+
+    def deliveries(self) -> Iterator[Delivery]:
+        """Those in flight."""
+        for batch in self._in_flight.values():
+            yield from batch
+
+    def accept(self, claimed: Mapping[int, list[Delivery]]) -> None:
+        for number, deliveries in claimed.items():
+            queue = self._queues.get(number)
+            self._queues.add(queue, deliveries)
+            self._line_up(queue)
+        self._start_requests()
 
     def resume(self, queue: SubscriptionQueue) -> None:
         """Its subscription has been loaded, or its wait under a rate limit is over."""
         if timer := self._timers.pop(queue, None):
             timer.cancel()
-        self.review(queue)
-        self.start_requests()
+        self._line_up(queue)
+        self._start_requests()
 
-    def start_requests(self) -> None:
-        while request := self._next_request():
-            # With no batch yet: a task cancelled before its first step would never free its slot.
-            self.in_flight[self._tasks.start(self._keep_sending(request))] = []
-
-    def give_back(self, queue: SubscriptionQueue) -> None:
-        """Releases everything that waits in the queue."""
+    def release_waiting(self, queue: SubscriptionQueue) -> None:
         self._queues.release(queue, queue.take_all())
-        self.review(queue)
+        self._line_up(queue)
 
-    def give_back_hoards(self, now: float) -> None:
-        for queue in [queue for queue in self._queues.busy if queue.note_if_hoarding(now)]:
-            self.give_back(queue)
-        self.start_requests()
+    def abandon_expired(self, now: float) -> None:
+        """Cancels the requests whose leases are about to end."""
+        for task, batch in self._in_flight.items():
+            if any(delivery.deadline < now for delivery in batch):
+                task.cancel()
+
+    async def keep_releasing_slow_queues(self) -> None:
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            now = monotonic()
+            for queue in [queue for queue in self._queues.busy if queue.has_slowed_down(now)]:
+                queue.note_slowed_down()
+                self.release_waiting(queue)
+            self._start_requests()  # a task that was abandoned has left its slot free
 
     def close(self) -> None:
         self._closed = True
         for queue in list(self._queues.busy):
-            self.review(queue)
+            self._line_up(queue)
 
-    def _is_within_limits(self, queue: SubscriptionQueue, endpoint: Endpoint) -> bool:
-        if endpoint.rate_limit and (wait := queue.rate_limit.wait(monotonic())):
+    def _line_up(self, queue: SubscriptionQueue) -> None:
+        """Has the queue wait for a slot if it may start a request, and otherwise not."""
+        if queue.waiting and (self._closed or queue.is_stopped):
+            self._queues.release(queue, queue.take_all())
+        loaded, concurrency = queue.loaded, queue.concurrency
+        if queue.waiting and loaded and concurrency.in_flight < concurrency.limit:
+            if not (wait := queue.rate_limit_wait(monotonic())):
+                to = loaded.destination
+                self._slots.join(queue.slot_user, to.host, to.host_slots, queue.is_answering)
+                return
             if queue not in self._timers:
                 loop = asyncio.get_running_loop()
                 self._timers[queue] = loop.call_later(max(wait, 0.001), self.resume, queue)
-            return False
-        return not endpoint.max_in_flight or queue.share.in_flight < endpoint.max_in_flight
+        self._slots.leave(queue.slot_user)
+        if self._queues.drop_if_idle(queue):
+            self._backlog.note_room(queue.number)
+
+    def _start_requests(self) -> None:
+        while request := self._next_request():
+            # With no batch yet: a task cancelled before its first step would never free its slot.
+            self._in_flight[self._tasks.start(self._keep_sending(request))] = []
 
     def _next_request(self) -> Request | None:
         if not (slot := self._slots.acquire()):
             return None
         queue, host = slot
-        endpoint = queue.endpoint
-        assert endpoint
-        batch = queue.take(endpoint)
+        assert queue.loaded
+        request = self._take(queue, host, queue.loaded)
+        self._line_up(queue)
+        return request
+
+    def _take(self, queue: SubscriptionQueue, host: Pool, loaded: LoadedSubscription) -> Request:
+        batch, ticket = queue.start_request(loaded, monotonic())
         if queue.waiting and queue.waiting[0].follows:
-            self._queues.release(queue, queue.take_stranded())
-        if endpoint.rate_limit:
-            queue.rate_limit.note_start(monotonic())
-        if not queue.waiting or endpoint.rate_limit or endpoint.max_in_flight:
-            self.review(queue)
+            self._queues.release(queue, queue.take_left_behind())
         if queue.is_low:
             self._backlog.note_room(queue.number)
-        return queue, host, endpoint, batch
+        self._lag.watch()
+        return queue, host, loaded, batch, ticket
 
     async def _keep_sending(self, request: Request | None) -> None:
         """A task lives as long as there is work for it, so a request costs no new one."""
@@ -101,19 +125,30 @@ class Dispatcher:
         assert task
         try:
             while request:
-                queue, host, endpoint, batch = request
-                self.in_flight[task], was_answering = batch, queue.share.is_answering
+                queue, host, loaded, batch, ticket = request
+                self._in_flight[task], attempt = batch, None
                 try:
-                    await self._sender.send(queue, endpoint, batch)
+                    attempt = await self._sender.send(queue, loaded, batch)
                 finally:
-                    self._slots.release(queue.share, host)
-                    if not queue.share.waiting_at or queue.circuit.is_tripped:
-                        self.review(queue)
-                if task.cancelling():  # a handler swallowed the cancellation
+                    queue.end_request(ticket, attempt, self._lag.seconds)
+                    # A handler can swallow a cancellation.
+                    is_cancelled = task.cancelling()
+                    keeps_slot = not is_cancelled and self._may_keep_slot(queue, host, loaded)
+                    if not keeps_slot:
+                        self._slots.release(queue.slot_user, host)
+                        self._line_up(queue)
+                if keeps_slot:
+                    request = self._take(queue, host, loaded)
+                elif is_cancelled:
                     break
-                request = self._next_request()
-                # The same queue in the same slot makes no other request possible.
-                if request and not (request[0] is queue and was_answering):
-                    self.start_requests()
+                elif request := self._next_request():
+                    self._start_requests()
         finally:
-            del self.in_flight[task]
+            del self._in_flight[task]
+
+    def _may_keep_slot(
+        self, queue: SubscriptionQueue, host: Pool, loaded: LoadedSubscription
+    ) -> bool:
+        """The usual case under load, which skips the sharing out of slots."""
+        is_free = not (self._closed or self._slots.is_contended(host) or queue.slot_user.waiting_in)
+        return is_free and queue.may_replace_request(loaded)

@@ -1,17 +1,17 @@
-"""Takes in claimed deliveries, and loads their subscription if it is new or has changed."""
+"""Loads a subscription when it first has work here, and again whenever it changes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from outbox_relay.db.rows import WorkLeft
 from outbox_relay.destinations import Destinations
-from outbox_relay.destinations.contract import Delivery
 from outbox_relay.errors import OutboxError
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.sending.dispatcher import Dispatcher
-from outbox_relay.relay.sending.endpoint import Endpoint
+from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.sending.subscription_queue import SubscriptionQueue
 from outbox_relay.relay.tasks import Tasks
@@ -43,27 +43,26 @@ class SubscriptionLoader:
         self._backlog, self._tasks = backlog, tasks
         self._loading: Versions = {}
 
-    def note_version(self, number: int, version: int | None) -> None:
-        """What a queue holds was claimed under its old settings, so a change gives it back."""
-        queue = self._queues.get(number)
-        if version != queue.version:
-            self._dispatcher.give_back(queue)
-            queue.expect_version(version)
-            self._backlog.suspend(number, 0)
+    def note(self, news: WorkLeft) -> None:
+        """What waits in a queue is released if its settings have changed, or it has been held."""
+        queue = self._queues.get(news.subscription)
+        if news.version != queue.version:
+            self._dispatcher.release_waiting(queue)
+            queue.expect_version(news.version)
+            self._backlog.suspend(queue.number, 0)
+        elif news.is_held:
+            self._dispatcher.release_waiting(queue)
 
-    def accept(self, claimed: Mapping[int, list[Delivery]]) -> None:
-        """Queues them for the dispatcher. Loading goes on behind, since it may have to ask KMS."""
-        wanted: Versions = {}
-        for number, deliveries in claimed.items():
-            queue = self._queues.get(number)
-            self._queues.add(queue, deliveries)
-            self._dispatcher.review(queue)
-            if not queue.endpoint and (queue, queue.version) not in self._loading.items():
-                wanted[queue] = queue.version
+    def load_missing(self, numbers: Iterable[int]) -> None:
+        """In the background, since a key may have to come from KMS."""
+        wanted = {
+            queue: queue.version
+            for queue in map(self._queues.get, numbers)
+            if not queue.loaded and (queue, queue.version) not in self._loading.items()
+        }
         if wanted:
             self._loading |= wanted
             self._tasks.keep_trying(partial(self._load, wanted))
-        self._dispatcher.start_requests()
 
     async def _load(self, wanted: Versions) -> None:
         numbers = [queue.number for queue in wanted]
@@ -74,13 +73,15 @@ class SubscriptionLoader:
     async def _open(
         self, queue: SubscriptionQueue, version: int | None, text: bytes | None
     ) -> None:
-        endpoint = fault = None
+        loaded = fault = None
         row: dict[str, Any] = {}
         try:
             row = from_json(text) if text else {}
             if row and row["version"] == version:
                 subscription = read_subscription(row, self._keyring)
-                endpoint = Endpoint(subscription, await self._destinations.open(subscription))
+                loaded = LoadedSubscription(
+                    subscription, await self._destinations.open(subscription)
+                )
         except OutboxError as error:
             fault = str(error)
         except Exception as error:  # whatever one subscription holds, it must not stop the rest
@@ -90,12 +91,12 @@ class SubscriptionLoader:
         if queue.version != version:
             return
 
-        if endpoint:
-            queue.open(endpoint)
+        if loaded:
+            queue.open(loaded)
             self._dispatcher.resume(queue)
         else:
             self._backlog.suspend(queue.number, _RETRY_SECONDS if fault else 0)
-            self._dispatcher.give_back(queue)
+            self._dispatcher.release_waiting(queue)
         if fault:
             log.error("subscription stopped: %s", fault, extra={"subscription_id": row.get("id")})
         if row.get("fault") != fault:

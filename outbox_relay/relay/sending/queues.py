@@ -26,17 +26,19 @@ class Queues:
         return queue
 
     def is_low(self, number: int) -> bool:
-        return self.get(number).is_low
+        return number not in self._all or self._all[number].is_low
 
     @property
     def waiting(self) -> int:
         return sum([len(queue.waiting) for queue in self.busy])
 
     def longest_timeout(self) -> float:
-        return max((q.endpoint.subscription.timeout for q in self.busy if q.endpoint), default=0)
+        return max((q.loaded.subscription.timeout for q in self.busy if q.loaded), default=0)
 
     def add(self, queue: SubscriptionQueue, deliveries: list[Delivery]) -> None:
         size = sum([delivery.size for delivery in deliveries])
+        if queue.loaded:
+            queue.loaded.prepare(deliveries)
         queue.add(deliveries, size)
         self.count += len(deliveries)
         self.bytes += size
@@ -59,11 +61,18 @@ class Queues:
             self._outcomes.add_unsent(delivery, policy.released(delivery))
         self.finish(queue, deliveries)
 
-    def note_idle(self, queue: SubscriptionQueue) -> None:
-        self.busy.discard(queue)
+    def drop_if_idle(self, queue: SubscriptionQueue) -> bool:
+        if queue.is_idle:
+            self.busy.discard(queue)
+        return queue.is_idle
+
+    def in_use_since(self, cutoff: float) -> list[SubscriptionQueue]:
+        return [
+            q for q in self._all.values() if q.loaded and (q.refilled_at > cutoff or q in self.busy)
+        ]
 
     def forget_unused_since(self, cutoff: float) -> None:
         for queue in [queue for queue in self._all.values() if queue.refilled_at < cutoff]:
             # A long wait under a rate limit must be remembered.
-            if queue.is_idle and not queue.circuit.is_tripped and not queue.rate_limit.wait(cutoff):
+            if queue.is_idle and not queue.rate_limit_wait(cutoff):
                 del self._all[queue.number]

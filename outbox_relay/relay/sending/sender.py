@@ -8,7 +8,7 @@ from time import monotonic
 from outbox_relay.db.pool import OUTAGE
 from outbox_relay.destinations.contract import Delivery, Result
 from outbox_relay.relay.claiming.backlog import Backlog
-from outbox_relay.relay.sending.endpoint import Endpoint
+from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.quarantine import GUILTY, Quarantine
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.sending.spans import DeliverySpans, end_span
@@ -28,22 +28,23 @@ class Sender:
         self._quarantine, self._spans = quarantine, DeliverySpans()
 
     def send(
-        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
-    ) -> Awaitable[None]:
+        self, queue: SubscriptionQueue, loaded: LoadedSubscription, batch: list[Delivery]
+    ) -> Awaitable[Attempt | None]:
+        """Gives the attempt, if one was made and the subscription has not changed meanwhile."""
         first = batch[0]
-        if first.unreadable or endpoint.destination.may_crash(first):
-            return self._send_with_care(queue, endpoint, batch)
-        return self._send(queue, endpoint, batch)
+        if first.unreadable or loaded.destination.may_crash(first):
+            return self._send_with_care(queue, loaded, batch)
+        return self._send(queue, loaded, batch)
 
     async def _send_with_care(
-        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
-    ) -> None:
+        self, queue: SubscriptionQueue, loaded: LoadedSubscription, batch: list[Delivery]
+    ) -> Attempt | None:
         first = batch[0]
         if first.unreadable or first.lost_leases >= GUILTY:
             outcome = policy.unreadable(first) if first.unreadable else policy.deadly(first)
             self._outcomes.add_unsent(first, outcome)
             self._queues.finish(queue, batch)
-            return
+            return None
         async with AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self._quarantine.admit(first))
@@ -51,42 +52,42 @@ class Sender:
                 self._queues.release(queue, batch)
                 if not isinstance(error, OUTAGE):
                     raise
-            else:
-                await self._send(queue, endpoint, batch)
+                return None
+            return await self._send(queue, loaded, batch)
 
     async def _send(
-        self, queue: SubscriptionQueue, endpoint: Endpoint, batch: list[Delivery]
-    ) -> None:
+        self, queue: SubscriptionQueue, loaded: LoadedSubscription, batch: list[Delivery]
+    ) -> Attempt | None:
         first, started = batch[0], monotonic()
         deadline = first.deadline if len(batch) == 1 else min([d.deadline for d in batch])
         if started > deadline:  # the process was frozen, or the database is away
             self._queues.release(queue, batch)
-            return
+            return None
 
-        span, trace = self._spans.start(batch, endpoint)
+        span, trace = self._spans.start(batch, loaded)
         result = None  # stays so if the request is abandoned
         try:
-            result = await endpoint.destination.send(batch, trace)
+            result = await loaded.destination.send(batch, trace)
         except Exception as error:  # a bug in one destination must not stop the others
-            result = _broken(error, endpoint)
+            result = _broken(error, loaded)
         finally:
             if span:
-                end_span(span, first, endpoint, result)
+                end_span(span, first, loaded, result)
             if not result or result.verdict == "postponed":
                 self._queues.release(queue, batch)
-        if result.verdict != "postponed":
-            now = monotonic()
-            attempt = Attempt(endpoint.subscription, batch, result, trace, now - started, now)
-            self._conclude(queue, endpoint, attempt)
+        if result.verdict == "postponed":
+            return None
+        now, is_current = monotonic(), queue.loaded is loaded
+        attempt = Attempt(loaded.subscription, batch, result, trace, now - started, now)
+        self._conclude(queue, attempt, is_current)
+        return attempt if is_current else None
 
-    def _conclude(self, queue: SubscriptionQueue, endpoint: Endpoint, attempt: Attempt) -> None:
+    def _conclude(self, queue: SubscriptionQueue, attempt: Attempt, is_current: bool) -> None:
         result, batch = attempt.result, attempt.batch
-        is_current = queue.endpoint is endpoint  # or else the subscription has changed meanwhile
-        if is_current:
-            queue.note_result(result, attempt.seconds)
         # With nothing queued, a retry or the next event of a key waits for this very outcome.
         is_awaited = not queue.waiting and (result.error_code or any(d.key for d in batch))
-        self._outcomes.add_attempt(attempt, urgent=bool(is_awaited) and not result.settled)
+        is_urgent = bool(is_awaited or result.hold_seconds) and not result.settled
+        self._outcomes.add_attempt(attempt, is_urgent)
 
         if result.verdict != "more":
             self._queues.finish(queue, batch)
@@ -100,8 +101,8 @@ class Sender:
             self._queues.release(queue, batch)
 
 
-def _broken(error: Exception, endpoint: Endpoint) -> Result:
+def _broken(error: Exception, loaded: LoadedSubscription) -> Result:
     """The exception's message could quote a payload, so only its class is kept."""
     said = f"the destination raised {type(error).__name__}"
-    log.error(said, extra={"subscription_id": endpoint.subscription.id, "frames": frames_of(error)})
+    log.error(said, extra={"subscription_id": loaded.subscription.id, "frames": frames_of(error)})
     return Result("retry", error_code="RELAY_ERROR", error=said)

@@ -1,95 +1,116 @@
 """Shares request slots between subscriptions, so that a slow endpoint delays only itself."""
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
+_Turns: TypeAlias = OrderedDict["SlotUser[Any]", None]
 
 
 @dataclass(slots=True, eq=False)
-class Share(Generic[T]):
-    """One subscription's part in the slots. Only `Slots` changes it, except for `is_answering`."""
+class SlotUser(Generic[T]):
+    """One subscription, as `Slots` sees it. Only `Slots` changes it."""
 
     owner: T
-    is_answering: bool = False  # its last request ended without a time-out
-    in_flight: int = 0
-    waiting_at: "Host | None" = None
+    host: str = ""
+    host_limit: int | None = None
+    is_answering: bool = False  # or else it may be hanging
+    used: int = 0
+    waiting_in: _Turns | None = None
 
 
 @dataclass(slots=True, eq=False)
-class _Counter:
+class Pool:
+    """The slots of one host, or all of them."""
+
+    name: str
     limit: int
     used: int = 0
+    # Those that it has turned away, by `_rank`.
+    refused: tuple[_Turns, ...] = field(default_factory=lambda: tuple(OrderedDict() for _ in "123"))
 
-    def admits(self, share: Share[Any]) -> bool:
-        """A subscription's first request may have any free slot. More must leave room."""
+    def admits(self, user: SlotUser[Any]) -> bool:
         free = self.limit - self.used
-        if not share.in_flight:
-            return free > 0
-        if share.is_answering:
+        if user.is_answering:
             # One alone gets four fifths; a second, four fifths of the rest; never the last.
-            return share.in_flight <= 4 * (free - 1)
-        # Endpoints that may be hanging share a quarter between them.
+            return user.used <= 4 * (free - 1)
+        # An endpoint that may be hanging gets a first slot unless they are nearly all taken, and
+        # more only while three quarters are free.
+        if not user.used:
+            return free > self.limit // 16
         return free > 1 and self.used < max(2, self.limit // 4)
 
 
-@dataclass(slots=True, eq=False)
-class Host(_Counter):
-    waiting: deque[Share[Any]] = field(default_factory=deque)
+def _rank(user: SlotUser[Any]) -> int:
+    return 0 if user.used else 1 + user.is_answering
 
 
 class Slots(Generic[T]):
-    """Takes turns between the hosts that have work, and between each host's subscriptions."""
+    """Each step takes the same time, however many subscriptions are waiting."""
 
     def __init__(self, per_host: int, total: int) -> None:
-        self._per_host, self._total = per_host, _Counter(total)
-        self._hosts: dict[str, Host] = {}
-        self._waiting: deque[Host] = deque()
+        self._per_host, self._total = per_host, Pool("", total)
+        self._hosts: dict[str, Pool] = {}
+        self._ready: _Turns = OrderedDict()
 
-    def join(self, share: Share[T], host_name: str, host_limit: int | None = None) -> None:
+    def join(
+        self, user: SlotUser[T], host: str, host_limit: int | None, is_answering: bool
+    ) -> None:
         """It has a request to start, and keeps getting turns until it leaves."""
-        if share.waiting_at:
-            return
-        if not (host := self._hosts.get(host_name)):
-            limit = min(self._per_host, host_limit or self._per_host)
-            host = self._hosts[host_name] = Host(limit)
-        if not host.waiting:
-            self._waiting.append(host)
-        host.waiting.append(share)
-        share.waiting_at = host
+        user.host, user.host_limit, user.is_answering = host, host_limit, is_answering
+        self._move(user, self._ready)
 
-    def leave(self, share: Share[T]) -> None:
-        if host := share.waiting_at:
-            share.waiting_at = None
-            if host.waiting[-1] is share:  # the usual case: it has just had its turn
-                host.waiting.pop()
-            else:
-                host.waiting.remove(share)
-            if not host.waiting:
-                self._waiting.remove(host)
+    def leave(self, user: SlotUser[T]) -> None:
+        self._move(user, None)
 
-    def acquire(self) -> tuple[T, Host] | None:
+    def acquire(self) -> tuple[T, Pool] | None:
         """The next owner that may start a request, and the host to release afterwards."""
-        total, hosts = self._total, self._waiting
-        if total.used >= total.limit:
-            return None
-        for _ in range(len(hosts)):
-            host = hosts[0]
-            hosts.rotate(-1)
-            if host.used >= host.limit:
-                continue
-            for _ in range(len(host.waiting)):
-                share = host.waiting[0]
-                host.waiting.rotate(-1)
-                if host.admits(share) and total.admits(share):
-                    host.used += 1
-                    total.used += 1
-                    share.in_flight += 1
-                    return share.owner, host
+        while self._ready:
+            user = next(iter(self._ready))
+            limit = min(self._per_host, user.host_limit or self._per_host)
+            host = self._hosts.get(user.host) or Pool(user.host, limit)
+            if not host.admits(user):
+                self._move(user, host.refused[_rank(user)])
+            elif not self._total.admits(user):
+                self._move(user, self._total.refused[_rank(user)])
+                self._call_back(host)  # the host's slot is still free for another
+            else:
+                self._hosts[user.host] = host
+                host.used += 1
+                self._total.used += 1
+                user.used += 1
+                self._ready.move_to_end(user)
+                return user.owner, host
         return None
 
-    def release(self, share: Share[T], host: Host) -> None:
+    def is_contended(self, host: Pool) -> bool:
+        """Whether anybody else waits. If not, a slot's user may as well keep it."""
+        return any(host.refused) or any(self._total.refused)
+
+    def release(self, user: SlotUser[T], host: Pool) -> None:
+        user.used -= 1
         host.used -= 1
         self._total.used -= 1
-        share.in_flight -= 1
+        if user.waiting_in is not None:
+            self._move(user, self._ready)
+        self._call_back(self._total)
+        self._call_back(host)
+        if not host.used and not any(host.refused):
+            del self._hosts[host.name]
+
+    def _call_back(self, pool: Pool) -> None:
+        """Those with nothing in flight go first."""
+        for turns in pool.refused:
+            if turns:
+                user = next(iter(turns))
+                self._move(user, self._ready)
+                self._ready.move_to_end(user, last=False)
+
+    def _move(self, user: SlotUser[T], turns: _Turns | None) -> None:
+        if user.waiting_in is not turns:
+            if user.waiting_in is not None:
+                del user.waiting_in[user]
+            if turns is not None:
+                turns[user] = None
+            user.waiting_in = turns

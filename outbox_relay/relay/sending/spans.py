@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, StatusCode
 
 from outbox_relay.db.rows import Trace
 from outbox_relay.destinations.contract import Delivery, Result
-from outbox_relay.relay.sending.endpoint import Endpoint
+from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.telemetry.context import (
     messaging_attributes,
     to_context,
@@ -24,7 +24,9 @@ class DeliverySpans:
         self._on = not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
         self._tracer = provider.get_tracer("outbox_relay", VERSION)
 
-    def start(self, batch: list[Delivery], endpoint: Endpoint) -> tuple[Span | None, Trace | None]:
+    def start(
+        self, batch: list[Delivery], loaded: LoadedSubscription
+    ) -> tuple[Span | None, Trace | None]:
         """The span, if one is recorded, and the context for the request to carry."""
         first = batch[0]
         parent = first.trace
@@ -41,21 +43,21 @@ class DeliverySpans:
         span = self._tracer.start_span(
             f"deliver {event_type or 'events'}",
             context=to_context(parent),
-            kind=endpoint.destination.span_kind,
+            kind=loaded.destination.span_kind,
             links=[trace.Link(to_span_context(member)) for member in members],
         )
         if not span.is_recording():
             return None, to_trace(span.get_span_context())
-        span.set_attributes(_attributes(batch, event_type, endpoint))
+        span.set_attributes(_attributes(batch, event_type, loaded))
         return span, to_trace(span.get_span_context())
 
 
 def _attributes(
-    batch: list[Delivery], event_type: str | None, endpoint: Endpoint
+    batch: list[Delivery], event_type: str | None, loaded: LoadedSubscription
 ) -> dict[str, str | int | float]:
     first = batch[0]
     attributes = messaging_attributes("deliver", event_type, len(batch))
-    attributes["messaging.destination.subscription.name"] = endpoint.subscription.id
+    attributes["messaging.destination.subscription.name"] = loaded.subscription.id
     attributes["outbox.attempt"] = first.attempts + 1
     attributes["outbox.waited_seconds"] = round(first.age + time.monotonic() - first.claimed_at, 4)
     if len(batch) == 1:
@@ -63,7 +65,9 @@ def _attributes(
     return attributes
 
 
-def end_span(span: Span, first: Delivery, endpoint: Endpoint, result: Result | None) -> None:
+def end_span(
+    span: Span, first: Delivery, loaded: LoadedSubscription, result: Result | None
+) -> None:
     """No result means that the request was abandoned."""
     if not result or result.verdict == "postponed":
         span.set_attribute("error.type", "ABANDONED")
@@ -71,5 +75,5 @@ def end_span(span: Span, first: Delivery, endpoint: Endpoint, result: Result | N
     elif result.error_code:
         span.set_attribute("error.type", result.error_code)
         span.set_status(StatusCode.ERROR, result.summary or result.error)
-    span.set_attributes(endpoint.destination.span_attributes(first, result))
+    span.set_attributes(loaded.destination.span_attributes(first, result))
     span.end()

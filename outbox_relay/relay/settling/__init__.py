@@ -1,1 +1,1 @@
-"""Step three: decide what each result means, and write that to Postgres."""
+"""Decides what each result means, and writes that to Postgres."""

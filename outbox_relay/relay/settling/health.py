@@ -14,6 +14,7 @@ class Health(Struct, gc=False):
     failures: int = 0  # since the last success
     several_failed: bool = False
     gone: str | None = None
+    hold: float = 0
     event_seq: int = 0
     lease: int | None = None
     seconds: float = 0
@@ -37,6 +38,7 @@ class HealthReports:
             health.several_failed |= health.failures > 0 and health.event_seq != first.event_seq
             health.failures += 1
             health.troubled = True
+            health.hold = max(health.hold, result.hold_seconds)
             if result.verdict == "gone":
                 health.gone = result.summary or result.error
         else:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from outbox_relay.db.rows import Outcome, Trace
 from outbox_relay.destinations.contract import Delivery, Result
+from outbox_relay.runtime.waiting import until_set
 from outbox_relay.subscriptions.loading import Subscription
 
 
@@ -28,12 +29,27 @@ class OutcomeBuffer:
         self._attempts: list[Attempt] = []
         self._judged: list[tuple[Delivery, Outcome]] = []
         self._failing: set[int] = set()  # subscriptions with a failure among the attempts
-        self.has_news = asyncio.Event()
-        self.is_urgent = asyncio.Event()  # something waits for one of them
+        self._has_news = asyncio.Event()
+        self._is_urgent = asyncio.Event()  # something waits for one of them
 
     @property
     def count(self) -> int:
         return len(self._attempts) + len(self._judged)
+
+    @property
+    def is_written(self) -> bool:
+        return not self._has_news.is_set()
+
+    async def wait(self, linger: float) -> None:
+        """Until there is news, and then a little for more, unless it is urgent."""
+        await self._has_news.wait()
+        if linger and not self._is_urgent.is_set():
+            await until_set(self._is_urgent, linger)
+        self._is_urgent.clear()
+
+    def note_written(self) -> None:
+        if not self.count:
+            self._has_news.clear()
 
     def deliveries(self) -> Iterator[Delivery]:
         """Their leases must be kept until they are written."""
@@ -44,17 +60,17 @@ class OutcomeBuffer:
 
     def add_attempt(self, attempt: Attempt, urgent: bool) -> None:
         if not self._attempts:
-            self.has_news.set()
+            self._has_news.set()
         self._attempts.append(attempt)
         if attempt.result.error_code:
             self._failing.add(attempt.subscription.number)
         if urgent:
-            self.is_urgent.set()
+            self._is_urgent.set()
 
     def add_unsent(self, delivery: Delivery, outcome: Outcome) -> None:
         self._judged.append((delivery, outcome))
-        self.has_news.set()
-        self.is_urgent.set()
+        self._has_news.set()
+        self._is_urgent.set()
 
     def has_failure_of(self, subscription: int) -> bool:
         return subscription in self._failing

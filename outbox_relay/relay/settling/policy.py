@@ -2,45 +2,68 @@
 
 import random
 
-from outbox_relay.db.rows import UNREADABLE_PAYLOAD, Outcome
-from outbox_relay.destinations.contract import Delivery
+from outbox_relay.db.rows import UNREADABLE_PAYLOAD, Outcome, Verdict
+from outbox_relay.destinations.contract import LONGEST_WAIT, Delivery, Result
 from outbox_relay.relay.settling.outcome_buffer import Attempt
 
-_LONGEST_RETRY_AFTER = 3600
+_REGROUP_SECONDS = 1  # the longest wait before a batch that spends no attempt goes again
 
 
-def judge(attempt: Attempt, delivery: Delivery) -> Outcome:
-    result, subscription, number = attempt.result, attempt.subscription, delivery.attempts + 1
-    outcome = Outcome(
-        delivery.event_seq,
-        delivery.subscription,
-        delivery.lease,
-        "delivered",
-        number,
-        attempt.seconds,
-        result.status,
-        attempt.trace.trace_id if attempt.trace else None,
-    )
+def judge(attempt: Attempt) -> list[Outcome]:
+    """One for each delivery of the attempt."""
+    result, trace_id = attempt.result, attempt.trace.trace_id if attempt.trace else None
+    seconds, status = attempt.seconds, result.status
+    outcomes = [
+        Outcome(
+            d.event_seq,
+            d.subscription,
+            d.lease,
+            "delivered",
+            d.attempts + 1,
+            seconds,
+            status,
+            trace_id,
+        )
+        for d in attempt.batch
+    ]
     if result.verdict == "done":
-        return outcome
+        return outcomes
 
-    outcome.error_code, outcome.error = result.error_code, result.error
-    outcome.response, outcome.chunks_sent = result.response, delivery.chunks_sent
-    outcome.delay = retry_delay(subscription.retry_schedule, number, result.retry_after)
-    if len(attempt.batch) > 1:
-        outcome.verdict = "split"  # any member may be to blame, so each gets attempts of its own
-    elif result.verdict == "gone":
-        outcome.verdict = "retry"  # once the subscription is resumed
-    elif result.verdict == "rejected" or number >= subscription.max_attempts:
-        outcome.verdict, outcome.version = "dead", subscription.version
-    else:
-        outcome.verdict = "retry"
-    return outcome
+    # One verdict and one wait for a whole batch, so that it can come back as one.
+    number = max(delivery.attempts for delivery in attempt.batch) + 1
+    is_last = number >= attempt.subscription.max_attempts
+    delay = retry_delay(attempt.subscription.retry_schedule, number, result.retry_after)
+    verdict = _of_batch(result, is_last) if len(outcomes) > 1 else _of_one(result, is_last)
+    for delivery, outcome in zip(attempt.batch, outcomes, strict=True):
+        outcome.verdict, outcome.chunks_sent = verdict, delivery.chunks_sent
+        outcome.error_code, outcome.error = result.error_code, result.error
+        outcome.response = result.response
+        outcome.delay = min(delay, _REGROUP_SECONDS) if verdict == "regrouped" else delay
+        outcome.version = attempt.subscription.version if verdict == "dead" else None
+    return outcomes
+
+
+def _of_one(result: Result, is_last: bool) -> Verdict:
+    if result.verdict == "gone":
+        return "retry"  # once the subscription is resumed
+    return "dead" if is_last or result.verdict == "rejected" else "retry"
+
+
+def _of_batch(result: Result, is_last: bool) -> Verdict:
+    """Nothing dies in a batch, since any one member may be to blame."""
+    if result.halves_batch:
+        return "regrouped"
+    if result.verdict != "overloaded":
+        return "split"
+    if not is_last:
+        return "retry"
+    # A gateway's error can come from one bad event, and the last attempt is the time to find it.
+    return "regrouped" if result.refused else "split"
 
 
 def retry_delay(schedule: list[float], attempt_number: int, asked_for: float) -> float:
     step = schedule[min(attempt_number, len(schedule)) - 1]
-    return max(random.uniform(0, step), min(asked_for, _LONGEST_RETRY_AFTER))
+    return max(random.uniform(0, step), min(asked_for, LONGEST_WAIT))
 
 
 def released(delivery: Delivery) -> Outcome:

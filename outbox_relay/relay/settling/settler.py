@@ -11,7 +11,6 @@ from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.settling import policy
 from outbox_relay.relay.settling.health import Health, HealthReports
 from outbox_relay.relay.settling.outcome_buffer import Attempt, OutcomeBuffer
-from outbox_relay.runtime.waiting import until_set
 from outbox_relay.settings import Settings
 from outbox_relay.telemetry.stats import Stats
 
@@ -37,21 +36,18 @@ class Settler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._buffer.has_news.is_set()
+        return self._buffer.is_written
 
     async def run(self) -> None:
         buffer = self._buffer
         while True:
-            await buffer.has_news.wait()
-            if not buffer.is_urgent.is_set() and buffer.count < _MOST:
-                await until_set(buffer.is_urgent, _LINGER)
-            buffer.is_urgent.clear()
+            await buffer.wait(linger=_LINGER if buffer.count < _MOST else 0)
             # Many at a time, which takes half as long as judging each between requests.
             for attempt in buffer.take_attempts():
                 self._judge(attempt)
             await self._write()
-            if not buffer.count and not self._health:
-                buffer.has_news.clear()
+            if not self._health:
+                buffer.note_written()
 
     def _judge(self, attempt: Attempt) -> None:
         subscription, result, stats = attempt.subscription, attempt.result, self._stats
@@ -60,8 +56,7 @@ class Settler:
         self._health.note(attempt)
         if result.verdict == "more":
             return
-        for delivery in attempt.batch:
-            outcome = policy.judge(attempt, delivery)
+        for delivery, outcome in zip(attempt.batch, policy.judge(attempt), strict=True):
             age = delivery.age + attempt.ended_at - delivery.claimed_at
             stats.count_outcome(label, outcome.verdict, delivery.size, age)
             if not result.settled:
@@ -86,17 +81,17 @@ class Settler:
         verdicts = {(o.subscription, o.verdict) for o in outcomes if o.verdict != "delivered"}
         for number, verdict in verdicts:
             if verdict == "released":  # it keeps its old due time
-                self._backlog.cursor(number).lower(0)
+                self._backlog.lower_cursor(number, 0)
             self._backlog.mark_due(number)
         for number in changed:
             self._backlog.mark_due(number)
 
     def _follow_up(self, report: Health, is_deferred: bool) -> None:
         if is_deferred:  # the subscription's row was locked
-            report.lease = None  # Postgres has found that it stood, and by now it is settled
+            report.lease = None  # it was valid then, and has been settled since
             self._health.put_back([report])
         elif report.troubled and not self._buffer.has_failure_of(report.subscription):
-            self._queues.get(report.subscription).circuit.hand_over()
+            self._queues.get(report.subscription).note_failures_settled()
             self._backlog.mark_due(report.subscription)
 
 

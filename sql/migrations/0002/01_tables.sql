@@ -61,7 +61,8 @@ alter table outbox.relays
     add column abilities text[] not null default '{}', -- see outbox.needs
     add column lease interval,
     add column timeout interval,
-    add column routing_floor bigint;
+    add column routing_floor bigint,
+    add column paces jsonb not null default '{}'; -- subscription number: [requests at once, why no more]
 
 create or replace view outbox.live_relays as select * from outbox.relays where seen_at > now() - interval '10 seconds';
 
@@ -82,6 +83,7 @@ alter table outbox.subscriptions
     add column self_service boolean not null default true, -- its tenant manages it
 
     -- Kept by the relay.
+    add column held_until timestamptz, -- by a Retry-After
     add column failing_event bigint, -- while all the failures in a row are of one event
     add column outage_since timestamptz, -- these two leave idle time out; see outbox.with_failures
     add column outage_until timestamptz,

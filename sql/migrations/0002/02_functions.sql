@@ -22,6 +22,7 @@ create type outbox.health as (
     failures integer, -- since the last success
     several_failed boolean, -- those were of more than one event
     gone text, -- why the destination wants no more
+    hold double precision, -- seconds for which it wants nothing
     event_seq bigint,
     lease bigint,
     seconds real
@@ -40,8 +41,20 @@ begin
     return s;
 end $$;
 
+create or replace function outbox.end_hold() returns trigger language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
+        new.held_until := null;
+    end if;
+    return new;
+end $$;
+
 create or replace function outbox.is_free(lease_until timestamptz) returns boolean language sql stable
 return lease_until is null or lease_until < now();
+
+create or replace function outbox.is_throttled(rate_limit double precision, max_in_flight integer, held_until timestamptz)
+returns boolean language sql stable
+return rate_limit is not null or max_in_flight is not null or (held_until > now() - interval '5 minutes') is true;
 
 create or replace function outbox.read_trace(traceparent text, tracestate text) returns json language sql stable
 return case when octet_length(traceparent) = 55 and translate(traceparent, '123456789abcdef', repeat('0', 15))
@@ -450,7 +463,8 @@ create type outbox.prospect as (
     subscription integer,
     version integer, -- null if it was deleted
     wait numeric, -- seconds until this relay could claim; null if there is nothing for it
-    floor numeric
+    floor numeric,
+    is_held boolean
 );
 
 create or replace function outbox.offer_left_over(relay_id uuid, routed integer[], since double precision)
@@ -870,7 +884,7 @@ create or replace function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version}';
+        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
@@ -1022,6 +1036,16 @@ begin
     return new;
 end $$;
 
+create or replace function outbox.queue_size(target integer, out count bigint, out oldest timestamptz) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    select count(*), min(due) into count, oldest from outbox.pending where subscription = target and due is not null;
+    count := count + (
+        select count(*) from outbox.pending where subscription = target and lane is not null and due is null and not held
+    );
+end $$;
+
 create or replace function outbox.health_that_counts(reports json) returns outbox.health[] language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
@@ -1029,7 +1053,7 @@ begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
         where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
-                                               or h.gone is not null or probe_at is not null)
+                                               or h.gone is not null or h.hold > 0 or probe_at is not null)
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -1085,8 +1109,12 @@ begin
             reason := s.consecutive_failures || ' failures in a row';
         end if;
     end if;
+    if h.hold > 0 then
+        perform outbox.ask_for_sweep() where (s.held_until > now()) is not true; -- to stop the other relays
+        s.held_until := greatest(s.held_until, now() + make_interval(secs => h.hold));
+    end if;
     update outbox.subscriptions t
-    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+    set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
         failing_since = s.failing_since, failing_event = s.failing_event,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
@@ -1125,8 +1153,8 @@ end $$;
 create type outbox.poll_request as (
     relay uuid,
     token bigint, -- of this claim; a relay counts them up
-    held_since bigint, -- the relay may still hold what it claimed from this token on,
-    held bigint[], -- and with these older ones
+    live_since bigint, -- the relay may still have what it claimed from this token on,
+    live_tokens bigint[], -- and with these older ones
     lease interval,
     timeout interval,
     size_cap integer,
@@ -1594,6 +1622,7 @@ declare
     other_rows tid[];
     others outbox.outcome[];
     o outbox.outcome;
+    settled_at timestamptz;
 begin
     perform outbox.lock_lanes(exclusive => false);
     with owned as materialized (
@@ -1615,6 +1644,7 @@ begin
            array_agg(given) filter (where (given).verdict <> 'delivered')
     into applied, finished, other_rows, others from owned;
 
+    settled_at := clock_timestamp(); -- once, so that a batch is due again all together
     for place in 1 .. coalesce(cardinality(others), 0) loop
         o := others[place];
         if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
@@ -1629,7 +1659,7 @@ begin
                 alone = alone or o.verdict = 'split',
                 chunks_sent = coalesce(o.chunks_sent, 0),
                 due = case when due is null or o.verdict = 'released' then due
-                           else clock_timestamp() + make_interval(secs => coalesce(o.delay, 0)) end
+                           else settled_at + make_interval(secs => coalesce(o.delay, 0)) end
             where ctid = other_rows[place];
         elsif not outbox.bury(other_rows[place], o) then
             finished := array_append(finished, other_rows[place]);
@@ -1675,7 +1705,7 @@ create or replace function outbox.is_claimable(lease bigint, lease_until timesta
 returns boolean language sql stable
 return lease_until is null or (
     lease_until < now()
-    and (lease between request.held_since and request.token or lease = any(request.held)) is not true
+    and (lease between request.live_since and request.token or lease = any(request.live_tokens)) is not true
 );
 
 create or replace function outbox.take_throttle(s outbox.subscriptions, request outbox.poll_request)
@@ -1692,30 +1722,32 @@ begin
     return found;
 end $$;
 
-create or replace function outbox.pick_probe(s outbox.subscriptions, request outbox.poll_request)
-returns tid[] language plpgsql as $$
+create or replace function outbox.pick_probe(
+    s outbox.subscriptions, request outbox.poll_request, largest integer, out probe tid, out probe_size integer
+) language plpgsql as $$
 declare
-    probe tid;
     untried_only boolean;
 begin
     perform from outbox.subscriptions where number = s.number and probe_at <= now()
     for no key update skip locked;
     if not found then
-        return '{}';
+        return;
     end if;
     foreach untried_only in array array[true, false] loop
-        select ctid into probe from outbox.pending
+        select ctid, size into probe, probe_size from outbox.pending
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)
           and (attempts = 0 or not untried_only)
         order by due limit 1 for update skip locked;
-        if found then
+        if probe_size > largest then
+            probe := null;
+            return;
+        elsif found then
             update outbox.subscriptions
             set probes = probes + 1, probe_at = now() + coalesce(s.timeout, request.timeout) + '1 second'
             where number = s.number;
-            return array[probe];
+            return;
         end if;
     end loop;
-    return '{}';
 end $$;
 
 create or replace function outbox.with_followers(heads tid[], wants outbox.want[], request outbox.poll_request)
@@ -1756,7 +1788,9 @@ as $$
 declare
     large constant integer := 16384;
     reserve constant integer := 48 * 1024 * 1024; -- more room, but only for a subscription's first row
+    room bigint := request.large_bytes;
     want record;
+    probe record;
     open_wants outbox.want[] := '{}';
     batching boolean := false;
     probes tid[] := '{}';
@@ -1764,17 +1798,21 @@ declare
 begin
     for want in
         select w, s.number, s.batch_size, s.probe_at is not null as probing,
-               s.rate_limit is not null or s.max_in_flight is not null as limited,
-               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight) > 0 then s.whole end as s
+               outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
         from unnest(wants) w,
         lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
-        where w.count > 0 and s.active and s.needs <@ request.abilities
+        where w.count > 0 and s.active and s.needs <@ request.abilities and (s.held_until > now()) is not true
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);
         end if;
         if want.probing then
-            probes := probes || outbox.pick_probe(want.s, request);
+            probe := outbox.pick_probe(want.s, request, case when room > 0 then 2147483647 else large end);
+            if probe.probe is not null then
+                probes := probes || probe.probe;
+                room := room - probe.probe_size;
+            end if;
         else
             open_wants := array_append(open_wants, want.w);
             batching := batching or want.batch_size > 1;
@@ -1795,7 +1833,7 @@ begin
                     order by due limit w.count for update skip locked
                 ) oldest
             ) p where p.bytes - p.size < w.bytes
-        ) fitting where size <= large or large_bytes - size < request.large_bytes + reserve * is_first::integer
+        ) fitting where size <= large or large_bytes - size < room + reserve * is_first::integer
     );
     if batching then
         picked := outbox.with_followers(picked, open_wants, request);
@@ -1863,16 +1901,17 @@ begin
         select (
             w.subscription, s.version,
             case when next.due is not null then date_part('epoch', least(now() + '1 day', greatest(
-                next.due, s.probe_at, now(),
+                next.due, s.probe_at, s.held_until, now(),
                 (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
                  where t.subscription = w.subscription and t.relay <> request.relay and s.limited)
             )) - now()) end,
-            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001
+            date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001,
+            (s.held_until > now()) is true
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, rate_limit, active and needs <@ request.abilities as served,
-                   rate_limit is not null or max_in_flight is not null as limited
+            select version, probe_at, held_until, rate_limit, active and needs <@ request.abilities as served,
+                   outbox.is_throttled(rate_limit, max_in_flight, held_until) as limited
             from outbox.subscriptions where number = w.subscription offset 0
         ) s on true
         left join lateral (

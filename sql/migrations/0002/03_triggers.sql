@@ -27,6 +27,9 @@ begin
     end loop;
 end $$;
 
+create trigger end_hold before update of active on outbox.subscriptions
+    for each row when (new.active and new.held_until is not null) execute function outbox.end_hold();
+
 create trigger publish_subscription after insert or update or delete on outbox.subscriptions
     for each row execute function outbox.publish_subscription();
 
