@@ -2,10 +2,11 @@
 
 import psycopg
 
-from benchmarks.rig import cpu_seconds, peak_megabytes, wait_until
+from benchmarks.rig import cpu_seconds, holds_within, peak_megabytes, wait_until, with_children
 from outbox_relay import Relay
 
 EVENTS = 50_000
+FIRST_ARRIVAL_LIMIT = 30  # seconds
 handlers = Relay()
 
 
@@ -14,28 +15,44 @@ async def store(conn, event):
     await conn.execute("insert into effects values (%s)", [event.id])
 
 
-def drain(rig, count=EVENTS, path="/ok", copies=1, fields=None, arguments=(), env=None, **events):
+def drain(
+    rig, count=EVENTS, path="/ok", copies=1, fields=None, arguments=(), env=None, limit=None,
+    **events,
+):  # fmt: skip
     count = rig.scaled(count)
     if path:
         rig.subscribe(path, **fields or {})
     rig.fill(count, **events)
     before = rig.postgres_cpu_seconds()
     with rig.relay(*arguments, **env or {}) as relay:
-        wait_until(lambda: rig.ask()["events"])
-        started, early = cpu_seconds(relay.pid), rig.ask()["events"]
-        rate = rig.rate(count * copies)
+        holds_within(lambda: rig.ask()["events"] or relay.poll() is not None, FIRST_ARRIVAL_LIMIT)
+        rig.check_running(relay)
+        processes = with_children(relay.pid)
+        started, early = sum(map(cpu_seconds, processes)), rig.ask()["events"]
+        rate = rig.rate(count * copies, limit)
+        rig.check_running(relay)
+        spent = sum(map(cpu_seconds, processes)) - started
+        arrived = min(rig.ask()["events"], count * copies)
         return {
             "rate": rate,
-            "MB": peak_megabytes(relay.pid),
-            "relay µs": (cpu_seconds(relay.pid) - started) / max(1, count * copies - early) * 1e6,
-            "postgres µs": (rig.postgres_cpu_seconds() - before) / count / copies * 1e6,
+            "MB": sum(map(peak_megabytes, processes)),
+            "relay µs": spent / max(1, arrived - early) * 1e6,
+            "postgres µs": (rig.postgres_cpu_seconds() - before) / max(1, arrived) * 1e6,
         }
 
 
-def pgqueuer(rig, count=EVENTS, path="/ok", size=500):
+def peer_rate(rig, sender, count, limit):
+    with sender as child:
+        wait_until(lambda: rig.ask()["events"] or child.poll() is not None, FIRST_ARRIVAL_LIMIT)
+        rig.check_running(child)
+        rate = rig.rate(count, limit)
+        rig.check_running(child)
+        return {"rate": rate}
+
+
+def pgqueuer(rig, count=EVENTS, path="/ok", size=500, limit=None, **tuning):
     rig.fill_peer(count := rig.scaled(count), size)
-    with rig.peer(path):
-        return {"rate": rig.rate(count)}
+    return peer_rate(rig, rig.peer(path, **tuning), count, limit)
 
 
 def bare(rig):

@@ -1,6 +1,7 @@
 """What the relay is compared with. Both send the relay's own signed request.
 
-`pgqueuer DATABASE URL`: a tuned PgQueuer worker. `bare COUNT URL`: aiohttp with no database.
+`pgqueuer DATABASE URL BATCH TASKS`: a PgQueuer worker.
+`bare COUNT URL`: aiohttp with no database.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import uvloop
 from pgqueuer import AsyncpgDriver, Queries, QueueManager
 from yarl import URL
 
+from benchmarks.open_files import raise_open_files_limit
 from outbox_relay.subscriptions.signing import new_secret, sign, signer
 
 KEY = signer(new_secret())
@@ -44,7 +46,7 @@ async def post(session, url, message_id, created_at, payload):
         response.raise_for_status()
 
 
-async def pgqueuer(database_url, url):
+async def pgqueuer(database_url, url, batch_size, tasks):
     manager = QueueManager(Queries(AsyncpgDriver(await asyncpg.connect(database_url))))
     async with make_session() as session:
 
@@ -52,7 +54,7 @@ async def pgqueuer(database_url, url):
         async def deliver(job):
             await post(session, url, f"{job.id:036}", job.created.isoformat(), job.payload)
 
-        await manager.run(batch_size=50, max_concurrent_tasks=200)
+        await manager.run(batch_size=int(batch_size), max_concurrent_tasks=int(tasks))
 
 
 async def bare(count, url):
@@ -75,6 +77,8 @@ async def install_pgqueuer(database_url):
 
 
 if __name__ == "__main__":
+    raise_open_files_limit()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # as `outbox-relay run` does
-    uvloop.run({"pgqueuer": pgqueuer, "bare": bare}[sys.argv[1]](sys.argv[2], URL(sys.argv[3])))
+    name, source, url, *tuning = sys.argv[1:]
+    uvloop.run({"pgqueuer": pgqueuer, "bare": bare}[name](source, URL(url), *tuning))

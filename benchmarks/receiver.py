@@ -1,12 +1,14 @@
 """A receiver that costs next to nothing, so that the senders are what is measured.
 
-POST /ok, /timed (keeps each latency), /slow (50 ms), /flaky (a tenth fail), /hang,
-/batch and /spans. GET /stats, /latencies and /reset.
+POST /ok, /timed (keeps each latency), /flaky (a tenth fail), /hang/…, /batch and /spans.
+POST /50ms, /250ms, /1s and /varied take that long to answer.
+GET /stats, /latencies and /reset.
 Run with a port, a TLS port, its certificate and the clients' CA.
 """
 
 import asyncio
 import json
+import math
 import random
 import re
 import ssl
@@ -15,15 +17,26 @@ import time
 
 import uvloop
 
+from benchmarks.open_files import raise_open_files_limit
+
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 FAILED = b"HTTP/1.1 500 No\r\nContent-Length: 0\r\n\r\n"
 LENGTH = re.compile(rb"Content-Length: (\d+)", re.IGNORECASE)
 SENT_AT = re.compile(rb'"sent": ?([\d.]+)')
+ANSWER_SECONDS = {
+    b"/50ms": lambda: 0.05,
+    b"/250ms": lambda: 0.25,
+    b"/1s": lambda: 1,
+    # A mean of 50 ms. Half take under 30 ms, and one in a hundred over 310 ms.
+    b"/varied": lambda: random.lognormvariate(math.log(0.05) - 0.5, 1),
+}
+BACKLOG = 8192  # a connection that does not fit is tried again only after a second
 
 
 class Tally:
     def __init__(self):
         self.events, self.first, self.first_events, self.last, self.latencies = 0, 0, 0, 0, []
+        self.at_once = self.most_at_once = 0
 
 
 class Receiver(asyncio.Protocol):
@@ -42,33 +55,46 @@ class Receiver(asyncio.Protocol):
             self.needed = end + 4 + (int(length[1]) if length else 0)
         if len(buffer) >= self.needed:
             self.buffer, self.needed = bytearray(), 0
-            self.answer(buffer[: buffer.index(b" HTTP")], buffer)
+            method, _, path = bytes(buffer[: buffer.index(b" HTTP")]).partition(b" ")
+            if method == b"GET":
+                self.report(path.decode())
+            else:
+                self.answer(path, buffer)
 
-    def answer(self, line, request):
+    def report(self, path):
+        if path == "/reset":
+            Receiver.tally = Tally()
+        shown = vars(Receiver.tally) | ({} if path == "/latencies" else {"latencies": []})
+        body = json.dumps(shown).encode()
+        self.reply(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+
+    def answer(self, path, request):
         tally = Receiver.tally
-        if line.startswith(b"GET"):
-            if line == b"GET /reset":
-                Receiver.tally = Tally()
-            shown = vars(tally) | ({} if line == b"GET /latencies" else {"latencies": []})
-            body = json.dumps(shown).encode()
-            self.transport.write(
-                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body
-            )
-        elif line == b"POST /flaky" and random.random() < 0.1:
+        if path == b"/flaky" and random.random() < 0.1:
             self.transport.write(FAILED)
-        elif line == b"POST /spans":
+        elif path == b"/spans":
             self.transport.write(OK)
-        elif line != b"POST /hang":
+        elif not path.startswith(b"/hang"):
             tally.last = time.time()
-            tally.events += request.count(b'"data":') if line == b"POST /batch" else 1
+            tally.events += request.count(b'"data":') if path == b"/batch" else 1
             if not tally.first:
                 tally.first, tally.first_events = tally.last, tally.events
-            if line == b"POST /timed":
+            if path == b"/timed":
                 tally.latencies.append(tally.last - float(SENT_AT.search(request)[1]))
-            if line == b"POST /slow":
-                asyncio.get_running_loop().call_later(0.05, self.transport.write, OK)
+            if seconds := ANSWER_SECONDS.get(path):
+                tally.at_once += 1
+                tally.most_at_once = max(tally.most_at_once, tally.at_once)
+                asyncio.get_running_loop().call_later(seconds(), self.answer_late, tally)
             else:
                 self.transport.write(OK)
+
+    def answer_late(self, tally):
+        tally.at_once -= 1
+        self.reply(OK)
+
+    def reply(self, response):
+        if not self.transport.is_closing():  # the sender may have given up
+            self.transport.write(response)
 
 
 async def main(port, tls_port, certificate, client_ca):
@@ -76,10 +102,11 @@ async def main(port, tls_port, certificate, client_ca):
     context.load_cert_chain(certificate)
     context.verify_mode = ssl.CERT_OPTIONAL
     loop = asyncio.get_running_loop()
-    await loop.create_server(Receiver, "127.0.0.1", int(tls_port), ssl=context, backlog=1024)
-    server = await loop.create_server(Receiver, "127.0.0.1", int(port), backlog=1024)
+    await loop.create_server(Receiver, "127.0.0.1", int(tls_port), ssl=context, backlog=BACKLOG)
+    server = await loop.create_server(Receiver, "127.0.0.1", int(port), backlog=BACKLOG)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
+    raise_open_files_limit()
     uvloop.run(main(*sys.argv[1:]))

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -52,6 +53,11 @@ class Rig:
         return max(10, round(count * self.scale))
 
     def reset(self):
+        # A sender that was stopped at its time limit can leave a long statement running.
+        self.db.execute(
+            "select pg_terminate_backend(pid) from pg_stat_activity "
+            "where backend_type = 'client backend' and state = 'active' and pid <> pg_backend_pid()"
+        )
         self.db.execute("drop schema if exists outbox, public cascade; create schema public")
         self.admin.migrate()
         asyncio.run(install_pgqueuer(self.url))
@@ -87,11 +93,14 @@ class Rig:
         )
         self.db.execute("analyze pgqueuer")
 
-    @contextmanager
     def process(self, module, *arguments, **environment):
+        return self.program(sys.executable, "-m", module, *arguments, **environment)
+
+    @contextmanager
+    def program(self, *command, **environment):
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("OUTBOX_", "OTEL_"))}
         with (self.files / "log").open("a") as log:
-            command = [sys.executable, "-m", module, *map(str, arguments)]
+            command = list(map(str, command))
             child = subprocess.Popen(command, env=clean | environment, stdout=log, stderr=log)
         try:
             yield child
@@ -109,8 +118,9 @@ class Rig:
             OUTBOX_ENCRYPTION_KEY=KEY, OUTBOX_ALLOW_NETWORKS="127.0.0.0/8", **environment,
         )  # fmt: skip
 
-    def peer(self, path="/ok"):
-        return self.process("benchmarks.peers", "pgqueuer", self.url, self.http + path)
+    def peer(self, path="/ok", batch_size=50, tasks=200):
+        url = self.http + path
+        return self.process("benchmarks.peers", "pgqueuer", self.url, url, batch_size, tasks)
 
     def ask(self, path="/stats"):
         connection = HTTPConnection("127.0.0.1", self.port)
@@ -120,31 +130,50 @@ class Rig:
         finally:
             connection.close()
 
-    def rate(self, expected):
-        """Events a second from the first arrival to the last, so start-up counts for nobody."""
-        wait_until(lambda: self.ask()["events"] >= expected)
+    def rate(self, expected, limit=None):
+        """Events a second from the first arrival to the last, so start-up counts for nobody.
+
+        With a `limit` in seconds, a sender that is not done by then gets the rate it has reached.
+        """
+        wait = partial(holds_within, seconds=limit) if limit else wait_until
+        is_done = wait(lambda: self.ask()["events"] >= expected)
         tally = self.ask()
-        return (tally["events"] - tally["first_events"]) / (tally["last"] - tally["first"])
+        ended = tally["last"] if is_done else time.time()
+        return (tally["events"] - tally["first_events"]) / (ended - tally["first"])
+
+    def check_running(self, child):
+        if child.poll() is not None:
+            raise RuntimeError(f"a sender has exited:\n{(self.files / 'log').read_text()[-2000:]}")
 
     def value(self, query):
         return self.db.execute(query).fetchone()[0]
 
     def postgres_cpu_seconds(self):
         master = int((self.postgres.data / "postmaster.pid").read_text().split()[0])
-        children = Path(f"/proc/{master}/task/{master}/children").read_text().split()
-        return sum(cpu_seconds(pid) for pid in [master, *children])
+        return sum(map(cpu_seconds, with_children(master)))
 
     def _receiver_is_up(self):
         with suppress(OSError):
             return self.ask()
 
 
-def wait_until(condition, seconds=900):
+def holds_within(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError("the benchmark is stuck")
+            return False
         time.sleep(0.1)
+    return True
+
+
+def wait_until(condition, seconds=900):
+    if not holds_within(condition, seconds):
+        raise TimeoutError("the benchmark is stuck")
+    return True
+
+
+def with_children(pid):
+    return [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def cpu_seconds(pid):
