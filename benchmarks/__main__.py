@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import calls, chart, live, operations, upgrade
+from benchmarks import calls, chart, graphile, live, operations, upgrade
 from benchmarks import draining as d
-from benchmarks.rig import Rig
+from benchmarks.rig import Rig, Unavailable
 
 drain = d.drain
 # Each group's cases, and the ratios to print: (case, case it is divided by, figure).
@@ -16,13 +16,16 @@ GROUPS = {
     "drain": (
         {
             "relay": drain,
+            "two workers": partial(drain, arguments=["--workers", "2"]),
             "pgqueuer": d.pgqueuer,
+            "graphile worker": graphile.drain,
             "bare aiohttp": d.bare,
             "batches of 100": partial(
                 drain, count=200_000, path="/batch", fields={"batch_size": 100}
             ),
         },
-        [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")],
+        [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")]
+        + [(name, "graphile worker", "rate") for name in ("relay", "two workers")],
     ),
     "commits": (
         {
@@ -128,9 +131,13 @@ def run_group(rig, name, runs, only):
         ratios = [(case, "relay", "rate") for case in cases if case != "relay"]
     results = {case: [] for case in cases if not only or case in only}
     for _ in range(runs):
-        for case, samples in results.items():
+        for case, samples in list(results.items()):
             rig.reset()
-            samples.append(cases[case](rig))
+            try:
+                samples.append(cases[case](rig))
+            except Unavailable as reason:
+                print(f"Skipped {case}: {reason}")
+                del results[case]
 
     print(f"\n{name}")
     medians = {
@@ -169,6 +176,7 @@ def main():
         for name in names:
             medians = run_group(rig, name, options.runs, options.only)
             if name == "drain" and options.chart:
+                medians.pop("two workers", None)  # the chart is of single processes
                 options.chart.write_text(chart.draw({c: m["rate"] for c, m in medians.items()}))
 
 

@@ -5,7 +5,7 @@ def draw(rates):
     rows = []
     for place, (name, rate) in enumerate(sorted(rates.items(), key=lambda item: item[1])):
         y, width = 44 + place * 34, 400 * rate / max(rates.values())
-        colour = "#98a1b2" if name in ("pgqueuer", "bare aiohttp") else "#4f5bd5"
+        colour = "#98a1b2" if name in ("pgqueuer", "graphile worker", "bare aiohttp") else "#4f5bd5"
         rows.append(
             f'<text x="124" y="{y + 17}" text-anchor="end">{name}</text>'
             f'<rect x="134" y="{y}" width="{width:.0f}" height="24" rx="3" fill="{colour}"/>'

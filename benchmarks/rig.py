@@ -29,6 +29,10 @@ PEER_INSERT = (
 )
 
 
+class Unavailable(Exception):
+    """This machine lacks something that a case needs."""
+
+
 class Rig:
     def __init__(self, stack: ExitStack, scale: float):
         self.scale = scale
@@ -58,7 +62,8 @@ class Rig:
             "select pg_terminate_backend(pid) from pg_stat_activity "
             "where backend_type = 'client backend' and state = 'active' and pid <> pg_backend_pid()"
         )
-        self.db.execute("drop schema if exists outbox, public cascade; create schema public")
+        self.db.execute("drop schema if exists outbox, graphile_worker, public cascade")
+        self.db.execute("create schema public")
         self.admin.migrate()
         asyncio.run(install_pgqueuer(self.url))
         self.db.execute("checkpoint")
