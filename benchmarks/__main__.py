@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import calls, chart, graphile, live, operations, upgrade
+from benchmarks import calls, chart, endpoints, graphile, live, operations, upgrade
 from benchmarks import draining as d
 from benchmarks.rig import Rig, Unavailable
 
@@ -26,6 +26,14 @@ GROUPS = {
         },
         [(name, "pgqueuer", "rate") for name in ("relay", "bare aiohttp", "batches of 100")]
         + [(name, "graphile worker", "rate") for name in ("relay", "two workers")],
+    ),
+    "endpoints": (
+        dict(endpoints.cases()),
+        [
+            (f"relay, {endpoint}", f"{peer}, {endpoint}", "rate")
+            for endpoint in endpoints.ENDPOINTS
+            for peer in ("pgqueuer", "graphile worker")
+        ],
     ),
     "commits": (
         {
