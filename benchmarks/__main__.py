@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import calls, chart, endpoints, graphile, live, operations, upgrade
+from benchmarks import calls, chart, endpoints, graphile, live, operations, upgrade, weak
 from benchmarks import draining as d
 from benchmarks.rig import Rig, Unavailable
 
@@ -34,6 +34,15 @@ GROUPS = {
             for endpoint in endpoints.ENDPOINTS
             for peer in ("pgqueuer", "graphile worker")
         ],
+    ),
+    "weak": (
+        {
+            "2 workers behind a queue": weak.queueing,
+            "8 at a time, else 429": partial(weak.refusing, relays=1),
+            "the same, three relays": partial(weak.refusing, relays=3),
+            "capacity halves, then returns": weak.halving,
+        },
+        [],
     ),
     "commits": (
         {

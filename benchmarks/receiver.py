@@ -2,7 +2,8 @@
 
 POST /ok, /timed (keeps each latency), /flaky (a tenth fail), /hang/…, /batch and /spans.
 POST /50ms, /250ms, /1s and /varied take that long to answer.
-GET /stats, /latencies and /reset.
+POST /queueing and /refusing go to a `WeakEndpoint`.
+GET /stats, /latencies, /reset (with that endpoint's ?workers=&seconds=) and /resize?workers=.
 Run with a port, a TLS port, its certificate and the clients' CA.
 """
 
@@ -14,12 +15,13 @@ import re
 import ssl
 import sys
 import time
+from urllib.parse import parse_qsl
 
 import uvloop
 
 from benchmarks.open_files import raise_open_files_limit
+from benchmarks.weak_endpoint import OK, WeakEndpoint
 
-OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 FAILED = b"HTTP/1.1 500 No\r\nContent-Length: 0\r\n\r\n"
 LENGTH = re.compile(rb"Content-Length: (\d+)", re.IGNORECASE)
 SENT_AT = re.compile(rb'"sent": ?([\d.]+)')
@@ -40,7 +42,7 @@ class Tally:
 
 
 class Receiver(asyncio.Protocol):
-    tally = Tally()
+    tally, weak = Tally(), WeakEndpoint()
 
     def connection_made(self, transport):
         self.transport, self.buffer, self.needed = transport, bytearray(), 0
@@ -61,10 +63,16 @@ class Receiver(asyncio.Protocol):
             else:
                 self.answer(path, buffer)
 
-    def report(self, path):
+    def report(self, target):
+        path, _, query = target.partition("?")
+        options = {name: float(value) for name, value in parse_qsl(query)}
         if path == "/reset":
-            Receiver.tally = Tally()
-        shown = vars(Receiver.tally) | ({} if path == "/latencies" else {"latencies": []})
+            Receiver.tally, Receiver.weak = Tally(), WeakEndpoint(**options)
+        elif path == "/resize":
+            Receiver.weak.resize(**options)
+        shown = vars(Receiver.tally) | Receiver.weak.stats()
+        if path != "/latencies":
+            del shown["latencies"]
         body = json.dumps(shown).encode()
         self.reply(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
 
@@ -85,6 +93,10 @@ class Receiver(asyncio.Protocol):
                 tally.at_once += 1
                 tally.most_at_once = max(tally.most_at_once, tally.at_once)
                 asyncio.get_running_loop().call_later(seconds(), self.answer_late, tally)
+            elif path == b"/queueing":
+                Receiver.weak.enqueue(self.reply)
+            elif path == b"/refusing":
+                Receiver.weak.serve_or_refuse(self.reply)
             else:
                 self.transport.write(OK)
 

@@ -56,6 +56,9 @@ class Rig:
     def scaled(self, count):
         return max(10, round(count * self.scale))
 
+    def scaled_seconds(self, seconds):
+        return max(3, seconds * self.scale)
+
     def reset(self):
         # A sender that was stopped at its time limit can leave a long statement running.
         self.db.execute(
