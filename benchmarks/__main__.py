@@ -6,7 +6,17 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import calls, chart, endpoints, graphile, live, operations, upgrade, weak
+from benchmarks import (
+    calls,
+    chart,
+    endpoints,
+    graphile,
+    live,
+    neighbours,
+    operations,
+    upgrade,
+    weak,
+)
 from benchmarks import draining as d
 from benchmarks.rig import Rig, Unavailable
 
@@ -43,6 +53,16 @@ GROUPS = {
             "capacity halves, then returns": weak.halving,
         },
         [],
+    ),
+    "neighbours": (
+        {
+            "after a burst of 500,000": neighbours.after_burst,
+            "beside 2,000 hanging hosts": neighbours.beside_hanging_hosts,
+            "beside 40 hanging paths": neighbours.beside_hanging_paths,
+            "no filters": partial(drain, limit=20),
+            "5,000 filters": neighbours.many_filters,
+        },
+        [("5,000 filters", "no filters", "rate")],
     ),
     "commits": (
         {

@@ -32,6 +32,7 @@ ANSWER_SECONDS = {
     # A mean of 50 ms. Half take under 30 ms, and one in a hundred over 310 ms.
     b"/varied": lambda: random.lognormvariate(math.log(0.05) - 0.5, 1),
 }
+HOSTS = [f"127.1.{n // 250}.{n % 250 + 1}" for n in range(2000)]  # it listens on these too
 BACKLOG = 8192  # a connection that does not fit is tried again only after a second
 
 
@@ -115,6 +116,7 @@ async def main(port, tls_port, certificate, client_ca):
     context.verify_mode = ssl.CERT_OPTIONAL
     loop = asyncio.get_running_loop()
     await loop.create_server(Receiver, "127.0.0.1", int(tls_port), ssl=context, backlog=BACKLOG)
+    await loop.create_server(Receiver, HOSTS, int(port), backlog=BACKLOG)
     server = await loop.create_server(Receiver, "127.0.0.1", int(port), backlog=BACKLOG)
     await server.serve_forever()
 

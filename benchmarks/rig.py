@@ -84,12 +84,13 @@ class Rig:
         )
 
     def fill(
-        self, count, size=500, event_type="'order.paid'", key="null", payload=PAYLOAD, trace="null"
-    ):
+        self, count, size=500, event_type="'order.paid'", key="null", payload=PAYLOAD, trace="null",
+        tenant="null",
+    ):  # fmt: skip
         """All but `count` and `size` are SQL, in which `n` counts from 0."""
         self.db.execute(
-            "insert into outbox.events (type, key, traceparent, payload) "
-            f"select {event_type}, {key}, {trace}, ({payload})::json "
+            "insert into outbox.events (type, key, tenant, traceparent, payload) "
+            f"select {event_type}, {key}, {tenant}, {trace}, ({payload})::json "
             "from generate_series(0, %(count)s - 1) n",
             {"count": count, "size": size},
         )
