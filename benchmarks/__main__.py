@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     calls,
     chart,
+    distance,
     endpoints,
     graphile,
     live,
@@ -63,6 +64,10 @@ GROUPS = {
             "5,000 filters": neighbours.many_filters,
         },
         [("5,000 filters", "no filters", "rate")],
+    ),
+    "distance": (
+        {"1 key": distance.one_key, "1 key, 5 ms away": distance.one_key_far_away},
+        [("1 key, 5 ms away", "1 key", "rate")],
     ),
     "commits": (
         {

@@ -122,10 +122,12 @@ class Rig:
 
     def relay(self, *arguments, **environment):
         """At default settings, but for loopback being allowed."""
-        return self.process(
-            "outbox_relay", "run", *arguments, OUTBOX_DATABASE_URL=self.url,
-            OUTBOX_ENCRYPTION_KEY=KEY, OUTBOX_ALLOW_NETWORKS="127.0.0.0/8", **environment,
-        )  # fmt: skip
+        usual = {
+            "OUTBOX_DATABASE_URL": self.url,
+            "OUTBOX_ENCRYPTION_KEY": KEY,
+            "OUTBOX_ALLOW_NETWORKS": "127.0.0.0/8",
+        }
+        return self.process("outbox_relay", "run", *arguments, **usual | environment)
 
     def peer(self, path="/ok", batch_size=50, tasks=200):
         url = self.http + path
