@@ -110,6 +110,7 @@ GROUPS = {
             "100,000": partial(drain, count=100_000),
             "a million": partial(drain, count=1_000_000),
             "500,000 under a snapshot": d.under_snapshot,
+            "most requests in flight": d.most_in_flight,
             "200 of 8 MiB": partial(drain, count=200, size=8 * 1024 * 1024),
         },
         [(name, "100,000", "rate") for name in ("a million", "500,000 under a snapshot")],
@@ -148,6 +149,7 @@ GROUPS = {
             "psycopg, 10,000 subscriptions": partial(
                 calls.emit_cost, driver="psycopg", subscriptions=10_000
             ),
+            "CPU in Postgres": calls.emit_cpu_in_postgres,
             "emit_many_in_tx": calls.emit_many,
             "receive_in_tx": calls.inbox,
             "start-up": calls.start_up,

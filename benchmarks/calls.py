@@ -17,6 +17,7 @@ from django.conf import settings
 from django.db import connection, transaction
 from sqlalchemy.orm import Session
 
+from benchmarks.live import PLAIN_TABLE, pgbench
 from outbox_relay import NewEvent, emit_in_tx, emit_many_in_tx, receive_in_tx
 
 PAYLOAD = {"id": 42, "status": "paid", "lines": [{"sku": "x" * 60, "count": n} for n in range(6)]}
@@ -102,6 +103,20 @@ async def _asyncpg_cost(rig):
         )
     await conn.close()
     return result
+
+
+def emit_cpu_in_postgres(rig):
+    """One event a transaction, in alternating rounds. No relay runs, so only emitting counts."""
+    rig.db.execute(PLAIN_TABLE)
+    costs, seconds = {"relay": [], "plain": []}, max(1, round(3 * rig.scale))
+    for _ in range(3):
+        for who, samples in costs.items():
+            before = rig.postgres_cpu_seconds()
+            commits = pgbench(rig, who, 4, seconds) * seconds
+            time.sleep(0.2)  # a backend that is exiting could be counted twice, or not at all
+            samples.append((rig.postgres_cpu_seconds() - before) / commits * 1e6)
+    ours, plain = (statistics.median(samples) for samples in costs.values())
+    return {"emit µs": ours, "plain insert µs": plain, "ratio": ours / plain}
 
 
 def emit_many(rig):

@@ -2,6 +2,7 @@
 
 import psycopg
 
+from benchmarks.receiver import HOSTS
 from benchmarks.rig import cpu_seconds, holds_within, peak_megabytes, wait_until, with_children
 from outbox_relay import Relay
 
@@ -73,6 +74,16 @@ def many_busy(rig):
 def fan_out(rig):
     rig.subscribe_many(1000, "'order.paid'")
     return drain(rig, EVENTS // 1000, path=None, copies=1000)
+
+
+def most_in_flight(rig):
+    """Several hosts, so that only the limit over all hosts holds the relay back."""
+    hosts = HOSTS[:8]
+    for n, host in enumerate(hosts):
+        rig.subscribe(f"http://{host}:{rig.port}/1s", event_types=f"host.{n}")
+    event_type = f"'host.' || mod(n, {len(hosts)})"
+    figures = drain(rig, 80_000, path=None, event_type=event_type, limit=25)
+    return figures | {"most at once": rig.ask()["most_at_once"]}
 
 
 def under_snapshot(rig):

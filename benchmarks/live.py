@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from benchmarks.rig import PEER_INSERT, cpu_seconds, wait_until
 
 BODY = '{"pad":"' + "x" * 490 + '"}'
+PLAIN_TABLE = "create table plain (id bigserial primary key, payload json)"
 STATEMENTS = {
     "relay": "select outbox.emit('order.paid', {})",
     "insert": "insert into outbox.events (type, payload) values ('order.paid', ({})::json)",
@@ -26,7 +27,7 @@ BACKLOGS = {
 def running(rig, who, path="/ok"):
     """Its sender, warmed up and idle."""
     if who == "plain":
-        rig.db.execute("create table plain (id bigserial primary key, payload json)")
+        rig.db.execute(PLAIN_TABLE)
     elif who == "relay":
         rig.subscribe(path, event_types="order.paid")
     with {"relay": rig.relay, "pgqueuer": lambda: rig.peer(path), "plain": nullcontext}[who]() as p:
