@@ -1,5 +1,7 @@
 """A backlog is there when the sender starts. Routing it is part of the relay's time."""
 
+import time
+
 import psycopg
 
 from benchmarks.receiver import HOSTS
@@ -8,6 +10,7 @@ from outbox_relay import Relay
 
 EVENTS = 50_000
 FIRST_ARRIVAL_LIMIT = 30  # seconds
+LONGEST_START_UP = 5  # a longer wait for the first arrival is slow routing, and is on the clock
 handlers = Relay()
 
 
@@ -24,13 +27,13 @@ def drain(
     if path:
         rig.subscribe(path, **fields or {})
     rig.fill(count, **events)
-    before = rig.postgres_cpu_seconds()
+    before, launched = rig.postgres_cpu_seconds(), time.time()
     with rig.relay(*arguments, **env or {}) as relay:
         holds_within(lambda: rig.ask()["events"] or relay.poll() is not None, FIRST_ARRIVAL_LIMIT)
         rig.check_running(relay)
         processes = with_children(relay.pid)
         started, early = sum(map(cpu_seconds, processes)), rig.ask()["events"]
-        rate = rig.rate(count * copies, limit)
+        rate = rig.rate(count * copies, limit, clock_starts_by=launched + LONGEST_START_UP)
         rig.check_running(relay)
         spent = sum(map(cpu_seconds, processes)) - started
         arrived = min(rig.ask()["events"], count * copies)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
@@ -141,7 +142,7 @@ class Rig:
         finally:
             connection.close()
 
-    def rate(self, expected, limit=None):
+    def rate(self, expected, limit=None, clock_starts_by=math.inf):
         """Events a second from the first arrival to the last, so start-up counts for nobody.
 
         With a `limit` in seconds, a sender that is not done by then gets the rate it has reached.
@@ -150,7 +151,8 @@ class Rig:
         is_done = wait(lambda: self.ask()["events"] >= expected)
         tally = self.ask()
         ended = tally["last"] if is_done else time.time()
-        return (tally["events"] - tally["first_events"]) / (ended - tally["first"])
+        began = min(tally["first"], clock_starts_by)
+        return (tally["events"] - tally["first_events"]) / (ended - began)
 
     def check_running(self, child):
         if child.poll() is not None:
