@@ -76,7 +76,6 @@ class Engine:
         loader = SubscriptionLoader(
             settings, database, keyring, self._destinations, queues, dispatcher, backlog, tasks
         )
-        self._settler = Settler(settings, database, outcomes, queues, backlog, stats)
         self._leases = LeaseKeeper(settings, database, me, queues, dispatcher, outcomes)
 
         self._sweeper = Sweeper(settings, database, me, backlog, queues, loader)
@@ -88,6 +87,8 @@ class Engine:
         self._poll_loop = PollLoop(
             settings, claimer, self._sweeper, self._listener, backlog, queues
         )
+
+        self._settler = Settler(settings, database, outcomes, queues, backlog, claimer, stats)
 
         self._heartbeat = Heartbeat(
             settings, database, me, stats, self._listener, self._sweeper, queues

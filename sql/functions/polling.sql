@@ -119,3 +119,14 @@ begin
     commit;
     report := json_build_array(routed.busy, routed.unmatched, prospects);
 end $$;
+
+-- Settling a lane's head and claiming the next in one round trip, for a key that is waited for.
+create procedure outbox.settle_and_poll(
+    request_json json, outcomes json, health json, threshold integer, disable_after interval,
+    inout report text = null, inout deliveries text = null, inout payloads bytea[] = null,
+    inout changed integer[] = null, inout deferred integer[] = null
+) language plpgsql as $$
+begin
+    call outbox.settle(outcomes, health, threshold, disable_after, changed, deferred);
+    call outbox.poll(request_json, report, deliveries, payloads);
+end $$;

@@ -4,6 +4,9 @@ call outbox.poll($1::text::json);
 -- name: settle
 call outbox.settle($1::text::json, $2::text::json, $3::integer, $4);
 
+-- name: settle_and_poll
+call outbox.settle_and_poll($1::text::json, $2::text::json, $3::text::json, $4::integer, $5);
+
 -- name: renew
 call outbox.renew($1, $2, $3::text::json);
 

@@ -12,6 +12,7 @@ from outbox_relay.relay.claiming.cursor import ClaimCursor
 class _Entry:
     cursor: ClaimCursor = field(default_factory=ClaimCursor)
     alarm: asyncio.TimerHandle | None = None  # rings when its next delivery is due
+    rings_at: float = 0
     suspended_until: float = 0
     heard_at: float = 0
 
@@ -46,7 +47,7 @@ class Backlog:
 
     def mark_asked(self, number: int) -> None:
         """A poll is claiming for it, and will say what is left."""
-        del self._due[number]
+        self._due.pop(number, None)
 
     def note_room(self, number: int) -> None:
         if number in self._due:
@@ -56,16 +57,21 @@ class Backlog:
         """It has due work in `wait` seconds; if None, only once something says so."""
         entry = self._entry(number)
         entry.heard_at = now = monotonic()
-        if entry.alarm:
-            entry.alarm.cancel()
-            entry.alarm = None
         if wait is None:
             return
-        if (wait := max(wait, entry.suspended_until - now)) > 0:
-            # Timers have a millisecond's grain, and ringing early would waste a claim.
-            entry.alarm = asyncio.get_running_loop().call_later(wait + 0.001, self.mark_due, number)
-        else:
+        if (wait := max(wait, entry.suspended_until - now)) <= 0:
             self._due[number] = None
+        elif not now < entry.rings_at <= now + wait:
+            # An earlier alarm stays, since the answers of two polls can arrive in either order.
+            if entry.alarm:
+                entry.alarm.cancel()
+            # Timers have a millisecond's grain, and ringing early would waste a claim.
+            entry.alarm = asyncio.get_running_loop().call_later(wait + 0.001, self._ring, number)
+            entry.rings_at = now + wait
+
+    def _ring(self, number: int) -> None:
+        self._entry(number).rings_at = 0
+        self.mark_due(number)
 
     def suspend(self, number: int, seconds: float) -> None:
         """Claims nothing for it for so long. Zero ends that."""
@@ -80,8 +86,7 @@ class Backlog:
 
     def forget_unused_since(self, cutoff: float) -> None:
         for number in [n for n, entry in self._entries.items() if entry.heard_at < cutoff]:
-            if number not in self._due:
-                self.expect(number, None)
+            if number not in self._due and not self._entries[number].rings_at:
                 del self._entries[number]
 
     def _entry(self, number: int) -> _Entry:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -59,35 +60,52 @@ class Claimer:
 
     async def take_turn(self, route_from: int) -> bool:
         """Returns whether there was anything to route."""
-        return await self._poll(route_from, self._demand.claims(), self._demand.declined())
+        claims, declined = self._demand.claims(self._backlog.due), self._demand.declined()
+        routed, _ = await self._poll(route_from, claims, declined, warm=True)
+        return routed
 
     async def take_split_turn(self, route_from: int) -> bool:
         """Routes on one connection while it claims on another, so Postgres can use two cores."""
         halves = await asyncio.gather(
-            self._poll(route_from, claims=[], declined=None, warm=False),
-            self._poll(route_from=None, claims=self._demand.claims(), declined=None),
+            self._poll(route_from, claims=[]),
+            self._poll(None, self._demand.claims(self._backlog.due), warm=True),
             return_exceptions=True,  # so that neither outlives the turn
         )
+        routed = False
         for half in halves:
             if isinstance(half, BaseException):
                 raise half
-        return any(halves)
+            routed |= half[0]
+        return routed
+
+    async def settle_and_claim(
+        self, settling: Sequence[Any], numbers: Iterable[int]
+    ) -> tuple[list[int], list[int]]:
+        """As `outbox.settle`, but what that makes due for these subscriptions is claimed too."""
+        claims = self._demand.claims(numbers)
+        _, (changed, deferred, *_) = await self._poll(None, claims, settling=settling)
+        asked = {claim.subscription for claim in claims}
+        return [*(set(changed) - asked), *(asked & self._backlog.due)], deferred
 
     async def _poll(
         self,
         route_from: int | None,  # None routes no new event
         claims: list[ClaimRequest],
-        declined: list[int] | None,
-        warm: bool = True,
-    ) -> bool:
+        declined: list[int] | None = None,
+        *,
+        settling: Sequence[Any] = (),
+        warm: bool = False,
+    ) -> tuple[bool, list[Any]]:
         tokens = self._leases.next_tokens()
         asked = {"wants": claims, "declined": declined, "large_bytes": self._demand.bytes_left}
         poll = json.encode(self._fixed | tokens | asked | {"routing_floor": route_from}).decode()
         for claim in claims:
             self._backlog.mark_asked(claim.subscription)
-        started = monotonic()
+        started, query = monotonic(), "settle_and_poll" if settling else "poll"
         try:
-            text, rows, payloads, *_ = await self._database.call("poll", poll, warm=warm)
+            text, rows, payloads, *more = await self._database.call(
+                query, poll, *settling, warm=warm
+            )
         except BaseException:
             for claim in claims:
                 self._backlog.mark_due(claim.subscription)
@@ -98,7 +116,7 @@ class Claimer:
         self._note_states(report.states or [], claims)
         if rows:
             self._queue_up(_ROWS.decode(rows), payloads, tokens["token"], started)
-        return report.routed
+        return report.routed, more
 
     def _note_states(self, states: list[WorkLeft], claims: list[ClaimRequest]) -> None:
         floors = {claim.subscription: claim.floor for claim in claims}

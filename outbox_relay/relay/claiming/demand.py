@@ -1,5 +1,7 @@
 """How much to claim next, and for whom: only what the senders can start soon."""
 
+from collections.abc import Iterable
+
 from outbox_relay.db.rows import ClaimRequest
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.sending.queues import Queues
@@ -25,14 +27,14 @@ class Demand:
         """For large payloads, over all subscriptions."""
         return _TOTAL_BYTES - self._queues.bytes
 
-    def claims(self) -> list[ClaimRequest]:
+    def claims(self, numbers: Iterable[int]) -> list[ClaimRequest]:
         if self._outcomes.count > _MOST_UNSETTLED:
             return []
         backlog, claims, room = self._backlog, [], self._claim_size
         sharing = max(1, len(backlog.due), len(self._queues.busy))
         # Among very many subscriptions, a few rows each keep the cost of a claim per row down.
         fair_rows = max(2 * self._claim_size // sharing, 8 if sharing <= 2000 else 2)
-        for number in backlog.due:
+        for number in numbers:
             queue = self._queues.get(number)
             if (count := queue.set_refill_mark(fair_rows)) and not backlog.is_suspended(number):
                 floor = backlog.floor(number)

@@ -15,7 +15,9 @@ _CAREFUL_ROUNDS = 4  # of quick answers, after trouble, in which it grows by onl
 _NOISE = 0.002  # seconds
 _FORGET_AFTER = 60  # idle seconds
 
-Reason = Literal["finding its pace", "slow answers", "time-outs", "refusals", "its ceiling"]
+Reason = Literal[
+    "finding its pace", "slow answers", "time-outs", "refusals", "a busy relay", "its ceiling"
+]
 
 
 class _Round:
@@ -128,7 +130,10 @@ class ConcurrencyLimit:
             self._change(self.limit, "finding its pace")
         elif ended.was_full and now >= self._calm_until:
             measured = theirs if self.limit < _ENOUGH_FOR_A_CORE else mean
-            self._grow(measured / usual, per_second=ended.crowd / max(mean, _NOISE))
+            if measured > 2 * usual:
+                self._change(self.limit, "a busy relay" if 3 * lag > doubt else "slow answers")
+            else:
+                self._grow(measured / usual, per_second=ended.crowd / max(mean, _NOISE))
         else:
             self._change(self.limit, self.reason)
 
@@ -141,7 +146,7 @@ class ConcurrencyLimit:
         safe = int(per_second * self._timeout / 2)
         if self.answer_seconds > self._timeout / 3 and self.answer_seconds <= 1.1 * self._fastest:
             safe = max(safe, careful)  # it has always been this slow
-        if slowdown > 2 or safe <= self.limit:
+        if safe <= self.limit:
             self._change(self.limit, "slow answers")
         elif (grown := min(wanted, safe)) >= self._ceiling:
             self._change(grown, "its ceiling")

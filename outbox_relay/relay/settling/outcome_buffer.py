@@ -86,5 +86,11 @@ class OutcomeBuffer:
     def oldest(self, count: int) -> list[Outcome]:
         return [outcome for _, outcome in self._judged[:count]]
 
+    def with_waiting_lanes(self, most: int) -> set[int]:
+        """The subscriptions whose lanes these outcomes free, if they are few and all successes."""
+        if len(self._judged) > most or any(o.verdict != "delivered" for _, o in self._judged):
+            return set()
+        return {delivery.subscription for delivery, _ in self._judged if delivery.key}
+
     def drop_oldest(self, count: int) -> None:
         del self._judged[:count]

@@ -6,6 +6,7 @@ from msgspec import json
 
 from outbox_relay.db.rows import Outcome
 from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.claiming.claimer import Claimer
 from outbox_relay.relay.database import Database
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.settling import policy
@@ -17,6 +18,7 @@ from outbox_relay.telemetry.stats import Stats
 log = logging.getLogger(__name__)
 _LINGER = 0.02  # what a crash can repeat, beyond the requests in flight
 _MOST = 1000  # in one call
+_FEW = 64  # outcomes; with more, a round trip matters less than claiming beside settling
 
 
 class Settler:
@@ -27,10 +29,11 @@ class Settler:
         buffer: OutcomeBuffer,
         queues: Queues,
         backlog: Backlog,
+        claimer: Claimer,
         stats: Stats,
     ) -> None:
         self._database, self._buffer, self._stats = database, buffer, stats
-        self._queues, self._backlog = queues, backlog
+        self._queues, self._backlog, self._claimer = queues, backlog, claimer
         self._limits = settings.failure_threshold, settings.disable_after
         self._health = HealthReports()
 
@@ -66,9 +69,12 @@ class Settler:
 
     async def _write(self) -> None:
         outcomes, reports = self._buffer.oldest(_MOST), self._health.take()
-        documents = json.encode(outcomes).decode(), json.encode(reports).decode()
+        settling = json.encode(outcomes).decode(), json.encode(reports).decode(), *self._limits
         try:
-            changed, deferred, *_ = await self._database.call("settle", *documents, *self._limits)
+            if waiting := self._buffer.with_waiting_lanes(_FEW):
+                changed, deferred = await self._claimer.settle_and_claim(settling, waiting)
+            else:
+                changed, deferred, *_ = await self._database.call("settle", *settling)
         except BaseException:
             self._health.put_back(reports)
             raise

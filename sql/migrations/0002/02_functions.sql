@@ -480,6 +480,16 @@ begin
     group by place / 500; -- a notification holds 8,000 bytes
 end $$;
 
+create or replace procedure outbox.settle_and_poll(
+    request_json json, outcomes json, health json, threshold integer, disable_after interval,
+    inout report text = null, inout deliveries text = null, inout payloads bytea[] = null,
+    inout changed integer[] = null, inout deferred integer[] = null
+) language plpgsql as $$
+begin
+    call outbox.settle(outcomes, health, threshold, disable_after, changed, deferred);
+    call outbox.poll(request_json, report, deliveries, payloads);
+end $$;
+
 create or replace function outbox.delete_history(seqs bigint[]) returns void language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
