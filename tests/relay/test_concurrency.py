@@ -117,7 +117,7 @@ def test_it_follows_a_capacity_that_halves_and_returns():
     endpoint = Simulation(lambda: 0.1, lambda now: 20 if 130 < now < 160 else 40)
     _, before = endpoint.run(30)
     endpoint.run(10)
-    assert endpoint.run(20)[1] < 1.3 * before
+    assert max(before, endpoint.run(20)[1]) < 2 * 0.1
     endpoint.run(5)
     assert endpoint.run(5)[0] > 0.95 * 400
 

@@ -1,7 +1,7 @@
 """Finds how many requests at once an endpoint can take.
 
 It judges in rounds: the next requests to start after each change. While their answers take about
-as long as the quickest round's did, the limit grows. When they take twice that, they are queueing
+as long as the quickest round's did, the limit grows. When they take much longer, they are queueing
 at the endpoint, and it shrinks. A refusal or a time-out lowers it at once.
 """
 
@@ -12,6 +12,7 @@ FIRST_LIMIT = 4
 _SMALL = 64  # below this it may grow fourfold in a round, and above it twofold
 _ENOUGH_FOR_A_CORE = 32  # so many keep this process busy, if answers are instant
 _CAREFUL_ROUNDS = 4  # of quick answers, after trouble, in which it grows by only an eighth
+_QUICK, _SLOW = 1.35, 1.7  # times the usual answer time
 _NOISE = 0.002  # seconds
 _FORGET_AFTER = 60  # idle seconds
 
@@ -123,14 +124,14 @@ class ConcurrencyLimit:
         # An answer waits for up to three turns of our own loop, which is not the endpoint's fault.
         theirs = mean - doubt - 3 * lag
 
-        if theirs > 2 * usual and self.limit > 2:
-            self._shrink(int(self.limit * max(0.5, 1.5 * usual / theirs)), "slow answers")
-        elif theirs > 2 * usual:  # it is this slow even with no queue
+        if theirs > _SLOW * usual and self.limit > 2:
+            self._shrink(int(self.limit * max(0.5, _QUICK * usual / theirs)), "slow answers")
+        elif theirs > _SLOW * usual:  # it is this slow even with no queue
             self._quickest, self._quickest_count = mean, ended.count
             self._change(self.limit, "finding its pace")
         elif ended.was_full and now >= self._calm_until:
             measured = theirs if self.limit < _ENOUGH_FOR_A_CORE else mean
-            if measured > 2 * usual:
+            if measured > _SLOW * usual:
                 self._change(self.limit, "a busy relay" if 3 * lag > doubt else "slow answers")
             else:
                 self._grow(measured / usual, per_second=ended.crowd / max(mean, _NOISE))
@@ -138,7 +139,7 @@ class ConcurrencyLimit:
             self._change(self.limit, self.reason)
 
     def _grow(self, slowdown: float, per_second: float) -> None:
-        is_quick = slowdown <= 1.5
+        is_quick = slowdown <= _QUICK
         self._careful_rounds = max(0, self._careful_rounds - 1) if is_quick else _CAREFUL_ROUNDS
         careful = self.limit + max(1, self.limit // 8)
         wanted = careful if self._careful_rounds else self.limit * (4 if self.limit < _SMALL else 2)
