@@ -36,8 +36,12 @@ begin
             -- These stop no producer. Autovacuum gives way only to a wait of over a second.
             set local lock_timeout = '3s';
             execute 'lock table ' || array_to_string(tables, ', ') || ' in share update exclusive mode';
-            -- Routing and claiming use the tables in other orders, so they stop first.
+            -- Routing and claiming use the tables in other orders, so they stop first. A poll reads
+            -- `backfills` before anything else, so there it waits without holding another table.
+            lock table outbox.backfills;
+            set local lock_timeout = '400ms';
             perform outbox.lock_routing();
+            set local lock_timeout = '3s';
             lock table outbox.recovery;
 
             give_way_at := clock_timestamp() + patience;

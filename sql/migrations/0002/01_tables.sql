@@ -41,7 +41,8 @@ $$;
 -- that come meanwhile.
 do $$
 declare
-    tables constant regclass[] := '{outbox.events, outbox.pending, outbox.subscriptions, outbox.relays, outbox.migrations}';
+    tables constant regclass[] := '{outbox.events, outbox.pending, outbox.subscriptions, outbox.relays,
+                                    outbox.migrations, outbox.unrouted, outbox.routes, outbox.backfills}';
     newest constant bigint := (select last_value from outbox.events_seq_seq);
 begin
     perform outbox.outwait('{outbox.events}', clock_timestamp() + '1 minute');
