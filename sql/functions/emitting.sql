@@ -21,10 +21,15 @@ end $$;
 -- before this commit ends, so no wake-up is lost. Deferred, so that it is held only that long.
 -- Every name and operator is qualified: as safe as a search_path, and cheaper.
 create function outbox.note_new_event() returns trigger language plpgsql security definer as $$
+declare
+    tenant_hash constant bigint := pg_catalog.int4and(pg_catalog.hashtext(coalesce(new.tenant, '')), 2147483647);
 begin
     -- An event that was deleted by hand may have left this number behind.
-    insert into outbox.unrouted values (new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text))
-    on conflict (event_seq) do update set size = excluded.size;
+    insert into outbox.unrouted (event_seq, size, flow, lane_hash) values (
+        new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text),
+        pg_catalog.int8or(pg_catalog.int8shl(pg_catalog.hashtext(new.type), 31), tenant_hash),
+        pg_catalog.hashtextextended(new.key, tenant_hash)
+    ) on conflict (event_seq) do update set size = excluded.size, flow = excluded.flow, lane_hash = excluded.lane_hash;
     if not pg_catalog.pg_try_advisory_xact_lock_shared(1869968482, 1) then
         if pg_catalog.array_position('{off,false,no,0}'::pg_catalog.text[],
                 pg_catalog.lower(pg_catalog.current_setting('outbox.notify', true))) is null

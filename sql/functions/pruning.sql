@@ -26,10 +26,21 @@ end $$;
 create function outbox.finished(seqs bigint[], cutoff timestamptz) returns bigint[] language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
+declare
+    -- By tenant, the first event that a backfill has yet to read.
+    needed_from constant jsonb := (
+        select jsonb_object_agg(tenant, next_seq) from (
+            select tenant, min(next_seq) as next_seq from outbox.backfills,
+            lateral (select coalesce(tenant, '') as tenant from outbox.subscriptions where number = subscription offset 0) s
+            where next_seq <= (select max(seq) from unnest(seqs) seq) group by tenant
+        ) by_tenant
+    );
 begin
     return array(
-        select seq from unnest(seqs) seq
-        where (seq >= (select min(next_seq) from outbox.backfills)) is not true and coalesce(
+        select seq from unnest(seqs) given (seq)
+        where coalesce(
+            (select true from outbox.events e where needed_from is not null and e.seq = given.seq
+             and given.seq >= least((needed_from -> '*')::bigint, (needed_from -> coalesce(e.tenant, ''))::bigint)),
             (select true from outbox.unrouted where event_seq = seq),
             (select true from outbox.pending where event_seq = seq limit 1),
             (select true from outbox.attempt_log where event_seq = seq and finished_at >= cutoff limit 1),

@@ -90,6 +90,18 @@ begin
     return new;
 end $$;
 
+create function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    delete from outbox.routes where subscription = s.number;
+    insert into outbox.routes (tenant, pattern, subscription, path, value_hash)
+    select tenant, pattern, s.number, coalesce(leaf.path, ''), coalesce(leaf.value_hash, 0)
+    from (select distinct coalesce(s.tenant, ''), unnest(coalesce(s.event_types, '{*}'))) r (tenant, pattern)
+    left join lateral (select * from outbox.rarest_leaf(s.filter, tenant, pattern) where s.filter is not null offset 0) leaf
+    on true;
+end $$;
+
 -- Locks no row that a relay writes, so an operator's open transaction holds up no delivery.
 create function outbox.publish_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
@@ -98,11 +110,10 @@ begin
         insert into outbox.removals values (old.number) on conflict do nothing;
     elsif new.version = old.version then
         return null;
-    elsif tg_op = 'INSERT' or (new.tenant, new.event_types) is distinct from (old.tenant, old.event_types) then
-        delete from outbox.routes where subscription = new.number;
-        insert into outbox.routes
-        select distinct coalesce(new.tenant, ''), pattern, new.number
-        from unnest(coalesce(new.event_types, '{*}')) pattern;
+    elsif tg_op = 'INSERT'
+        or (new.tenant, new.event_types, new.filter) is distinct from (old.tenant, old.event_types, old.filter)
+    then
+        perform outbox.write_routes(new);
     end if;
     if old.self_service and not new.self_service then
         perform outbox.hide_notices(old);

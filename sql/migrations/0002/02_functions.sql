@@ -15,6 +15,37 @@ end $$;
 
 drop type if exists outbox.match, outbox.prospect, outbox.outcome, outbox.health, outbox.poll_request;
 
+create or replace function outbox.events_to_backfill(job outbox.backfills, most integer) returns bigint[]
+language plpgsql stable set enable_sort = off as $$
+declare
+    own constant text := (select coalesce(tenant, '') from outbox.subscriptions where number = job.subscription);
+begin
+    if own in ('', '*') then
+        return array(select seq from outbox.events where seq >= job.next_seq order by seq limit most);
+    end if;
+    return array(
+        select seq from outbox.events
+        where (tenant, seq) >= (own collate "C", job.next_seq) and tenant <= own collate "C"
+        order by tenant, seq limit most
+    );
+end $$;
+
+create or replace function outbox.merge_backfills(target integer, out job outbox.backfills) language plpgsql as $$
+declare
+    jobs constant outbox.backfills[] := array(
+        select b from (select b from outbox.backfills b where subscription = target offset 0) own
+        order by (b).next_seq
+    );
+begin
+    job := jobs[1];
+    delete from outbox.backfills where id = any(array(select id from unnest(jobs[2 :])));
+end $$;
+
+create type outbox.match as (
+    event_seq bigint, event_id uuid, subscription integer, size integer, lane text collate "C",
+    deliver_at timestamptz, unreadable boolean, message_id uuid, size_cap integer
+);
+
 create type outbox.health as (
     subscription integer,
     version integer,
@@ -168,9 +199,14 @@ begin
 end $$;
 
 create or replace function outbox.note_new_event() returns trigger language plpgsql security definer as $$
+declare
+    tenant_hash constant bigint := pg_catalog.int4and(pg_catalog.hashtext(coalesce(new.tenant, '')), 2147483647);
 begin
-    insert into outbox.unrouted values (new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text))
-    on conflict (event_seq) do update set size = excluded.size;
+    insert into outbox.unrouted (event_seq, size, flow, lane_hash) values (
+        new.seq, pg_catalog.octet_length(new.payload::pg_catalog.text),
+        pg_catalog.int8or(pg_catalog.int8shl(pg_catalog.hashtext(new.type), 31), tenant_hash),
+        pg_catalog.hashtextextended(new.key, tenant_hash)
+    ) on conflict (event_seq) do update set size = excluded.size, flow = excluded.flow, lane_hash = excluded.lane_hash;
     if not pg_catalog.pg_try_advisory_xact_lock_shared(1869968482, 1) then
         if pg_catalog.array_position('{off,false,no,0}'::pg_catalog.text[],
                 pg_catalog.lower(pg_catalog.current_setting('outbox.notify', true))) is null
@@ -344,6 +380,51 @@ begin
     commit;
 end $$;
 
+create or replace function outbox.as_jsonb(payload json) returns jsonb language plpgsql immutable as $$
+begin
+    return payload::jsonb;
+exception when data_exception or program_limit_exceeded or statement_too_complex or feature_not_supported then
+    return null;
+end $$;
+
+create or replace function outbox.filter_leaves(filter jsonb)
+returns table (path text, value_hash integer, commonness integer) language sql immutable as $$
+    with recursive node (path, value) as (
+        select '$', filter
+        union all
+        select node.path || child.step, child.value from node, lateral (
+            select '.' || to_json(key), value from jsonb_each(node.value) where jsonb_typeof(node.value) = 'object'
+            union all
+            select '[*]', value from jsonb_array_elements(node.value) where jsonb_typeof(node.value) = 'array'
+        ) child (step, value)
+        where octet_length(node.path || child.step) <= 500 -- it must fit in an index
+    ), leaf as (
+        select case path when '$' then '$[*]' else path end as path, value -- an array contains a bare scalar
+        from node where jsonb_typeof(value) not in ('object', 'array') limit 32
+    )
+    select path, jsonb_hash(value), (jsonb_typeof(value) in ('boolean', 'null'))::integer from leaf
+    union all
+    select '$.type()', jsonb_hash(to_jsonb(jsonb_typeof(filter))), 2 where not exists (select from leaf)
+$$;
+
+create or replace function outbox.rarest_leaf(
+    filter jsonb, route_tenant text, route_pattern text, out path text, out value_hash integer
+) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    select leaf.path, leaf.value_hash into path, value_hash from outbox.filter_leaves(filter) leaf
+    order by (select count(*) from (
+        select from outbox.routes r
+        where r.tenant = route_tenant collate "C" and r.pattern = route_pattern collate "C"
+          and r.path = leaf.path collate "C" and r.value_hash = leaf.value_hash limit 100
+    ) sharers), leaf.commonness limit 1;
+end $$;
+
+create type outbox.filter_path as (tenant text collate "C", pattern text collate "C", path text collate "C");
+
+create type outbox.filter_pass as (place bigint, subscription integer, unreadable boolean);
+
 create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void
 language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
@@ -427,13 +508,6 @@ end $$;
 create or replace function outbox.ask_for_sweep() returns void language sql
 return pg_notify('outbox', 'sweep');
 
-create or replace function outbox.as_jsonb(payload json) returns jsonb language plpgsql immutable as $$
-begin
-    return payload::jsonb;
-exception when data_exception or program_limit_exceeded or statement_too_complex or feature_not_supported then
-    return null;
-end $$;
-
 create or replace function outbox.patterns(event_type text) returns text[] language plpgsql immutable strict as $$
 declare
     patterns text[] := array[event_type];
@@ -450,14 +524,85 @@ begin
     return patterns;
 end $$;
 
+create or replace function outbox.step_deadline() returns timestamptz language sql volatile
+return clock_timestamp() + least('100 ms', nullif(current_setting('statement_timeout'), '0')::interval / 10);
+
 create or replace function outbox.lane(tenant text, key text, deliver_at timestamptz) returns text
 language sql immutable
 return case when deliver_at is null then coalesce(length(tenant) || ' ' || tenant, ' ') || key end;
 
-create type outbox.match as (
-    event_seq bigint, event_id uuid, subscription integer, size integer, lane text collate "C",
-    deliver_at timestamptz, unreadable boolean, message_id uuid, size_cap integer
-);
+create or replace function outbox.sample_flows(low bigint, high bigint, ignored_bits bigint, from_seq bigint, most integer)
+returns bigint[] language plpgsql stable as $$
+declare
+    start constant bigint := (low + floor(random() * (high - low))::bigint) & ~ignored_bits;
+    flows bigint[] := '{}';
+    bottom bigint := low;
+    top bigint := start - 1;
+    next bigint;
+begin
+    for half in 1 .. 2 loop
+        while cardinality(flows) < most loop
+            select flow & ~ignored_bits into next from outbox.unrouted
+            where flow between bottom and top and event_seq >= from_seq order by flow desc, event_seq desc limit 1;
+            exit when not found;
+            flows := flows || next;
+            top := next - 1;
+        end loop;
+        bottom := start;
+        top := high;
+    end loop;
+    return flows;
+end $$;
+
+create or replace function outbox.overtakers(floor_seq bigint, out seqs bigint[], out sizes integer[])
+language plpgsql stable set enable_sort = off as $$
+declare
+    budget constant integer := 250;
+    tenant_bits constant bigint := (1::bigint << 31) - 1;
+    extent constant bigint := (1::bigint << 62) - 1;
+    oldest outbox.unrouted;
+    types bigint[];
+    flows bigint[];
+begin
+    select * into oldest from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1;
+    types := outbox.sample_flows(~extent, extent - 1, tenant_bits, oldest.event_seq, 2 * budget);
+    flows := array(
+        select unnest(outbox.sample_flows(
+            type, type + tenant_bits, 0, oldest.event_seq, greatest(3, budget / cardinality(types))
+        )) from unnest(types) type
+    );
+    if flows <@ array_remove(array[oldest.flow], null) then
+        return;
+    end if;
+    with share as (
+        select flow, greatest(
+            1, budget / cardinality(types) / count(*) over (partition by flow & ~tenant_bits),
+            budget / (select count(distinct f & tenant_bits) from unnest(flows) f)
+                   / count(*) over (partition by flow & tenant_bits)
+        ) as events
+        from unnest(flows) flow
+    ), picked as materialized (
+        select u.*, share.events / count(*) over (partition by share.flow) as allowance from share, lateral (
+            select event_seq, size, lane_hash, row_number() over (order by flow, event_seq rows current row) as turn
+            from outbox.unrouted where (flow, event_seq) >= (share.flow, oldest.event_seq) and flow <= share.flow
+            order by flow, event_seq limit share.events
+        ) u
+    ), lane as (
+        select lane_hash, min(turn) as turn, max(event_seq) as last_seq, sum(allowance)::bigint as events
+        from picked where lane_hash is not null and oldest.flow is not null group by lane_hash
+    ), chosen as (
+        select event_seq, size, turn from picked where lane_hash is null
+        union all
+        select event_seq, size, lane.turn + place - 1 from lane, lateral (
+            select event_seq, size, row_number() over (order by lane_hash, event_seq rows current row) as place
+            from outbox.unrouted
+            where (lane_hash, event_seq) >= (lane.lane_hash, oldest.event_seq) and lane_hash <= lane.lane_hash
+            order by lane_hash, event_seq limit lane.events
+        ) u where event_seq <= lane.last_seq
+    )
+    select array_agg(event_seq), array_agg(size) into seqs, sizes
+    from (select * from chosen order by turn, random() limit 1000) in_turn;
+end $$;
 
 create type outbox.prospect as (
     subscription integer,
@@ -515,10 +660,20 @@ end $$;
 create or replace function outbox.finished(seqs bigint[], cutoff timestamptz) returns bigint[] language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
+declare
+    needed_from constant jsonb := (
+        select jsonb_object_agg(tenant, next_seq) from (
+            select tenant, min(next_seq) as next_seq from outbox.backfills,
+            lateral (select coalesce(tenant, '') as tenant from outbox.subscriptions where number = subscription offset 0) s
+            where next_seq <= (select max(seq) from unnest(seqs) seq) group by tenant
+        ) by_tenant
+    );
 begin
     return array(
-        select seq from unnest(seqs) seq
-        where (seq >= (select min(next_seq) from outbox.backfills)) is not true and coalesce(
+        select seq from unnest(seqs) given (seq)
+        where coalesce(
+            (select true from outbox.events e where needed_from is not null and e.seq = given.seq
+             and given.seq >= least((needed_from -> '*')::bigint, (needed_from -> coalesce(e.tenant, ''))::bigint)),
             (select true from outbox.unrouted where event_seq = seq),
             (select true from outbox.pending where event_seq = seq limit 1),
             (select true from outbox.attempt_log where event_seq = seq and finished_at >= cutoff limit 1),
@@ -597,6 +752,28 @@ begin
     if cardinality(reused) > 0 then
         perform outbox.lock_lanes(exclusive => true), outbox.withdraw(outbox.deliveries_of(reused));
         perform outbox.delete_history(reused);
+    end if;
+end $$;
+
+create or replace function outbox.route(
+    floor_seq bigint, out busy boolean, out unmatched integer, out subscriptions integer[]
+) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    backfilling boolean;
+begin
+    select exists (select from outbox.backfills),
+           (select event_seq from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1) is not null
+    into backfilling, busy;
+    busy := busy or backfilling;
+    unmatched := 0;
+    if busy then
+        begin
+            select * into unmatched, subscriptions from outbox.routing_pass(floor_seq, backfilling);
+        exception when lock_not_available then
+            subscriptions := '{}';
+        end;
     end if;
 end $$;
 
@@ -938,6 +1115,18 @@ begin
     return new;
 end $$;
 
+create or replace function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    delete from outbox.routes where subscription = s.number;
+    insert into outbox.routes (tenant, pattern, subscription, path, value_hash)
+    select tenant, pattern, s.number, coalesce(leaf.path, ''), coalesce(leaf.value_hash, 0)
+    from (select distinct coalesce(s.tenant, ''), unnest(coalesce(s.event_types, '{*}'))) r (tenant, pattern)
+    left join lateral (select * from outbox.rarest_leaf(s.filter, tenant, pattern) where s.filter is not null offset 0) leaf
+    on true;
+end $$;
+
 create or replace function outbox.publish_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
@@ -945,11 +1134,10 @@ begin
         insert into outbox.removals values (old.number) on conflict do nothing;
     elsif new.version = old.version then
         return null;
-    elsif tg_op = 'INSERT' or (new.tenant, new.event_types) is distinct from (old.tenant, old.event_types) then
-        delete from outbox.routes where subscription = new.number;
-        insert into outbox.routes
-        select distinct coalesce(new.tenant, ''), pattern, new.number
-        from unnest(coalesce(new.event_types, '{*}')) pattern;
+    elsif tg_op = 'INSERT'
+        or (new.tenant, new.event_types, new.filter) is distinct from (old.tenant, old.event_types, old.filter)
+    then
+        perform outbox.write_routes(new);
     end if;
     if old.self_service and not new.self_service then
         perform outbox.hide_notices(old);
@@ -1054,6 +1242,197 @@ begin
     count := count + (
         select count(*) from outbox.pending where subscription = target and lane is not null and due is null and not held
     );
+end $$;
+
+create or replace function outbox.backfill() returns outbox.match[] language plpgsql as $$
+declare
+    most constant integer := 1000;
+    mark constant bigint := (select last_value from outbox.routed_mark);
+    deadline constant timestamptz := outbox.step_deadline();
+    budget integer := 2 * most;
+    target integer;
+    job outbox.backfills;
+    seqs bigint[];
+    wanted bigint[];
+    slice record;
+    next bigint;
+    added outbox.match[];
+begin
+    delete from outbox.backfills where next_seq > mark;
+    for target in select subscription from outbox.backfills order by next_seq desc limit 100 loop
+        job := outbox.merge_backfills(target);
+        continue when job.id is null;
+        seqs := outbox.events_to_backfill(job, most);
+        wanted := array(
+            select seq from unnest(seqs) seq where seq <= mark and coalesce(
+                (select true from outbox.unrouted where event_seq = seq),
+                (select true from outbox.pending where event_seq = seq and subscription = target),
+                (select true from outbox.attempt_log where event_seq = seq and subscription = target limit 1),
+                (select true from outbox.dead where event_seq = seq and subscription = target limit 1)
+            ) is null
+        );
+        next := case when seqs[most] < mark then seqs[most] + 1 end;
+        if cardinality(wanted) > 0 then
+            slice := outbox.match_events(wanted, null, 'backfill', target);
+            perform outbox.enqueue(slice.matches);
+            added := added || slice.matches;
+            if slice.through <> wanted[cardinality(wanted)] then
+                next := slice.through + 1;
+            end if;
+        end if;
+        if next is null then
+            delete from outbox.backfills where id = job.id;
+        else
+            update outbox.backfills set next_seq = next where id = job.id;
+        end if;
+        budget := budget - cardinality(seqs);
+        exit when budget <= 0 or clock_timestamp() > deadline;
+    end loop;
+    perform outbox.require_full_view();
+    return added;
+end $$;
+
+create or replace function outbox.requeue(matches outbox.match[]) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    held_rows tid[];
+    message_ids uuid[];
+    fresh outbox.match[];
+begin
+    update outbox.dead set replayed_at = now() where id = any(array(
+        select d.id from unnest(matches) m,
+        lateral (select id, open from outbox.dead
+                 where event_seq = m.event_seq and subscription = m.subscription offset 0) d
+        where d.open
+    ));
+    fresh := array(
+        select m from unnest(matches) m
+        where (select true from outbox.pending where event_seq = m.event_seq and subscription = m.subscription) is null
+    );
+    select array_agg(p.ctid), array_agg(m.message_id) into held_rows, message_ids from unnest(matches) m,
+    lateral (select ctid from outbox.pending
+             where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
+    update outbox.pending p
+    set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
+        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
+    from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
+    perform outbox.enqueue(fresh), outbox.ask_for_sweep();
+    return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
+end $$;
+
+create or replace function outbox.dead_matches(letters bigint[]) returns outbox.match[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (d.event_seq, e.id, d.subscription, octet_length(e.payload::text),
+                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end,
+                null, false, d.message_id, d.size_cap)::outbox.match
+        from (select * from outbox.dead where id = any(letters) offset 0) d,
+        lateral (select * from outbox.events where seq = d.event_seq offset 0) e,
+        lateral (select * from outbox.subscriptions where number = d.subscription offset 0) s
+        where d.open and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+    );
+end $$;
+
+create or replace function outbox.as_replays(matches outbox.match[], new_ids boolean) returns outbox.match[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (m.event_seq, m.event_id, m.subscription, m.size, m.lane, m.deliver_at, m.unreadable,
+                case when new_ids then outbox.new_id() end, earlier.size_cap)::outbox.match
+        from unnest(matches) m,
+        lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
+                 from outbox.attempt_log
+                 where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
+        where (earlier.handled and (select outbox.kind(url) = 'handler' from outbox.subscriptions
+                                    where number = m.subscription)) is not true
+    );
+end $$;
+
+create or replace function outbox.enqueue(matches outbox.match[]) returns void language plpgsql as $$
+declare
+    base constant bigint := nextval('outbox.positions') * 65536;
+begin
+    perform outbox.lock_lanes(exclusive => true) from unnest(matches) where lane is not null limit 1;
+    insert into outbox.pending
+        (event_seq, event_id, subscription, size, lane, position, unreadable, message_id, size_cap, due)
+    select event_seq, event_id, subscription, size, lane, base + place, unreadable, message_id, size_cap,
+           case when lane is null then greatest(deliver_at, clock_timestamp())
+                when first_of_lane and (
+                    select position from outbox.pending p
+                    where p.subscription = m.subscription and p.lane = m.lane
+                    order by position desc limit 1
+                ) is null then clock_timestamp() end
+    from (
+        select *, dense_rank() over (order by event_seq) as place,
+               row_number() over (partition by subscription, lane order by event_seq) = 1 as first_of_lane
+        from unnest(matches)
+    ) m order by event_seq;
+end $$;
+
+create or replace function outbox.route_events(
+    seqs bigint[], sizes integer[], out matches outbox.match[], out unmatched integer, out cut_short boolean
+) language plpgsql as $$
+declare
+    routed record := outbox.match_events(seqs, sizes, 'route', null);
+begin
+    matches := routed.matches;
+    unmatched := routed.unmatched;
+    cut_short := routed.through <> seqs[cardinality(seqs)];
+    seqs := seqs[1 : array_position(seqs, routed.through)];
+    perform outbox.forget_namesakes(seqs), outbox.enqueue(matches),
+            setval('outbox.routed_mark', greatest((select max(seq) from unnest(seqs) seq), last_value))
+    from outbox.routed_mark;
+    if routed.missing is not null then
+        perform from outbox.unrouted where event_seq = any(routed.missing) for update;
+        delete from outbox.unrouted
+        where event_seq = any(routed.missing) and (select true from outbox.events where seq = event_seq) is null;
+        seqs := array(select unnest(seqs) except select unnest(routed.missing));
+    end if;
+    delete from outbox.unrouted where event_seq = any(seqs);
+    if unmatched > 0 then
+        insert into outbox.unsent (event_seq)
+        select unnest(seqs) except select event_seq from unnest(matches)
+        on conflict (event_seq) do update set finished_at = excluded.finished_at;
+    end if;
+end $$;
+
+create or replace function outbox.routing_pass(
+    floor_seq bigint, backfilling boolean, out unmatched integer, out subscriptions integer[]
+) language plpgsql set lock_timeout = '10ms' as $$
+declare
+    most constant integer := 1000;
+    seqs bigint[];
+    sizes integer[];
+    routed record;
+    added outbox.match[];
+begin
+    perform outbox.lock_routing();
+    set local lock_timeout = '50ms';
+    if backfilling then
+        added := outbox.backfill();
+    end if;
+    unmatched := 0;
+    select array_agg(event_seq), array_agg(size) into seqs, sizes
+    from (select * from outbox.unrouted where event_seq >= floor_seq order by event_seq limit most) oldest;
+    if seqs is not null then
+        routed := outbox.route_events(seqs, sizes);
+        added := added || routed.matches;
+        unmatched := routed.unmatched;
+        if routed.cut_short or cardinality(seqs) = most then
+            select * into seqs, sizes from outbox.overtakers(floor_seq);
+            if seqs is not null then
+                routed := outbox.route_events(seqs, sizes);
+                added := added || routed.matches;
+                unmatched := unmatched + routed.unmatched;
+            end if;
+        end if;
+    end if;
+    subscriptions := array(select distinct subscription from unnest(added));
 end $$;
 
 create or replace function outbox.health_that_counts(reports json) returns outbox.health[] language plpgsql
@@ -1353,6 +1732,8 @@ begin
     return ids;
 end $$;
 
+create type outbox.filter_trial as (place bigint, seq bigint, paths outbox.filter_path[]);
+
 create or replace function outbox.candidates(event_tenant text, event_type text) returns setof integer
 language sql stable as $$
     select r.subscription from unnest(array[event_tenant, '*']) t, unnest(outbox.patterns(event_type)) p,
@@ -1360,242 +1741,30 @@ language sql stable as $$
              where tenant = t collate "C" and pattern = p collate "C" offset 0) r
 $$;
 
+create or replace function outbox.fitting_routes(event_tenant text, event_type text, target integer)
+returns table (tenant text, pattern text, path text, subscription integer) language sql stable as $$
+    with recursive fit as (
+        select r.* from unnest(array[event_tenant, '*']) t, unnest(outbox.patterns(event_type)) p,
+        lateral (select tenant, pattern, path from outbox.routes
+                 where tenant = t collate "C" and pattern = p collate "C" order by path limit 1) r
+        where target is null
+        union all
+        select r.* from fit,
+        lateral (select tenant, pattern, path from outbox.routes
+                 where tenant = fit.tenant and pattern = fit.pattern and path > fit.path order by path limit 1) r
+    )
+    select fit.*, r.subscription from fit left join lateral (
+        select subscription from outbox.routes
+        where fit.path = '' and tenant = fit.tenant and pattern = fit.pattern and path = '' offset 0
+    ) r on true
+    union all
+    select * from (select tenant, pattern, path, subscription from outbox.routes where subscription = target offset 0) r
+    where target is not null and tenant in (event_tenant collate "C", '*')
+      and pattern = any(outbox.patterns(event_type) collate "C")
+$$;
+
 create or replace function outbox.overlap(one text, other text) returns text language sql immutable
 return case when other = any(outbox.patterns(one)) then one when one = any(outbox.patterns(other)) then other end;
-
-create or replace function outbox.match_events(
-    seqs bigint[], sizes integer[], purpose text, target integer,
-    out matches outbox.match[], out through bigint, out unmatched integer, out missing bigint[]
-) language plpgsql stable
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-declare
-    most_rows constant integer := 5000;
-    most_bytes constant integer := 32 * 1024 * 1024;
-begin
-    with event as materialized (
-        select e.*, coalesce(given.size, octet_length(e.payload::text)) as size
-        from unnest(seqs, sizes) given (seq, size),
-        lateral (select seq, id, coalesce(tenant, '') as tenant, type, payload, deliver_at, created_at,
-                        outbox.lane(tenant, key, deliver_at) as lane
-                 from outbox.events where seq = given.seq offset 0) e
-    ), kind as materialized (
-        select tenant, type, min(seq) as oldest, array(
-            select distinct candidate from outbox.candidates(tenant, type) candidate
-            where (candidate = target) is not false
-        ) as candidates
-        from event group by tenant, type
-    ), cut as materialized (
-        select case when cardinality(seqs) * (select max(cardinality(candidates)) from kind) > most_rows
-                      or (select sum(size) from event) > most_bytes
-        then (
-            select max(seq) from (
-                select seq, sum(cardinality(candidates)) over earlier as rows_before,
-                       sum(size) over earlier as bytes_before
-                from event join kind using (tenant, type)
-                window earlier as (order by seq rows between unbounded preceding and 1 preceding)
-            ) running where rows_before is null or (rows_before < most_rows and bytes_before < most_bytes)
-        ) else seqs[cardinality(seqs)] end as through
-    ), taker as materialized (
-        select kind.tenant, kind.type, s.*
-        from kind, unnest(candidates) candidate,
-        lateral (select number, filter, ordered, self_service, started_at,
-                        case when purpose = 'replay' and target is not null then 0 else starting_seq end as first_seq,
-                        (select min(next_seq) from outbox.backfills
-                         where subscription = number and purpose = 'route') as backfilled_from
-                 from outbox.subscriptions where number = candidate offset 0) s
-        where oldest <= (select cut.through from cut) and (not s.self_service or outbox.is_published(kind.type))
-    ), parsed as materialized (
-        select seq, id, tenant, type, size, lane, deliver_at, created_at,
-               case when (tenant, type) in (select tenant, type from taker where filter is not null)
-                    then outbox.as_jsonb(payload) end as document
-        from event where seq <= (select cut.through from cut)
-    )
-    select array_agg(
-               (e.seq, e.id, s.number, e.size, case when s.ordered then e.lane end, e.deliver_at,
-                s.filter is not null and e.document is null, null, null)::outbox.match
-           ),
-           (select cut.through from cut),
-           (select count(*) from parsed where not starts_with(type, 'outbox.'))
-               - count(distinct e.seq) filter (where not starts_with(e.type, 'outbox.')),
-           case when (select count(*) from event) < cardinality(seqs)
-                then array(select unnest(seqs) except select seq from event) end
-    into matches, through, unmatched, missing
-    from parsed e join taker s using (tenant, type)
-    where (e.seq >= s.first_seq or e.created_at > s.started_at) and (e.seq >= s.backfilled_from) is not true
-      and (e.document @> s.filter) is not false and not (s.self_service and outbox.is_hidden(e.id));
-    perform outbox.require_full_view();
-end $$;
-
-create or replace function outbox.requeue(matches outbox.match[]) returns integer language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-declare
-    held_rows tid[];
-    message_ids uuid[];
-    fresh outbox.match[];
-begin
-    update outbox.dead set replayed_at = now() where id = any(array(
-        select d.id from unnest(matches) m,
-        lateral (select id, open from outbox.dead
-                 where event_seq = m.event_seq and subscription = m.subscription offset 0) d
-        where d.open
-    ));
-    fresh := array(
-        select m from unnest(matches) m
-        where (select true from outbox.pending where event_seq = m.event_seq and subscription = m.subscription) is null
-    );
-    select array_agg(p.ctid), array_agg(m.message_id) into held_rows, message_ids from unnest(matches) m,
-    lateral (select ctid from outbox.pending
-             where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
-    update outbox.pending p
-    set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
-        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
-    from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
-    perform outbox.enqueue(fresh), outbox.ask_for_sweep();
-    return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
-end $$;
-
-create or replace function outbox.dead_matches(letters bigint[]) returns outbox.match[] language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-begin
-    return array(
-        select (d.event_seq, e.id, d.subscription, octet_length(e.payload::text),
-                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end,
-                null, false, d.message_id, d.size_cap)::outbox.match
-        from (select * from outbox.dead where id = any(letters) offset 0) d,
-        lateral (select * from outbox.events where seq = d.event_seq offset 0) e,
-        lateral (select * from outbox.subscriptions where number = d.subscription offset 0) s
-        where d.open and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
-    );
-end $$;
-
-create or replace function outbox.as_replays(matches outbox.match[], new_ids boolean) returns outbox.match[]
-language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-begin
-    return array(
-        select (m.event_seq, m.event_id, m.subscription, m.size, m.lane, m.deliver_at, m.unreadable,
-                case when new_ids then outbox.new_id() end, earlier.size_cap)::outbox.match
-        from unnest(matches) m,
-        lateral (select min(size_cap) as size_cap, bool_or(error_code is null and status is null) as handled
-                 from outbox.attempt_log
-                 where event_seq = m.event_seq and subscription = m.subscription and not new_ids) earlier
-        where (earlier.handled and (select outbox.kind(url) = 'handler' from outbox.subscriptions
-                                    where number = m.subscription)) is not true
-    );
-end $$;
-
-create or replace function outbox.enqueue(matches outbox.match[]) returns void language plpgsql as $$
-declare
-    base constant bigint := nextval('outbox.positions') * 65536;
-begin
-    perform outbox.lock_lanes(exclusive => true) from unnest(matches) where lane is not null limit 1;
-    insert into outbox.pending
-        (event_seq, event_id, subscription, size, lane, position, unreadable, message_id, size_cap, due)
-    select event_seq, event_id, subscription, size, lane, base + place, unreadable, message_id, size_cap,
-           case when lane is null then greatest(deliver_at, clock_timestamp())
-                when first_of_lane and (
-                    select position from outbox.pending p
-                    where p.subscription = m.subscription and p.lane = m.lane
-                    order by position desc limit 1
-                ) is null then clock_timestamp() end
-    from (
-        select *, dense_rank() over (order by event_seq) as place,
-               row_number() over (partition by subscription, lane order by event_seq) = 1 as first_of_lane
-        from unnest(matches)
-    ) m order by event_seq;
-end $$;
-
-create or replace function outbox.backfill() returns outbox.match[] language plpgsql as $$
-declare
-    mark constant bigint := (select last_value from outbox.routed_mark);
-    budget integer := 2000;
-    job outbox.backfills;
-    seqs bigint[];
-    wanted bigint[];
-    slice record;
-    added outbox.match[];
-begin
-    delete from outbox.backfills where next_seq > mark;
-    for job in select * from outbox.backfills order by next_seq desc limit 100 loop
-        seqs := array(select seq from outbox.events where seq between job.next_seq and mark
-                      order by seq limit 1000);
-        wanted := array(
-            select seq from unnest(seqs) seq where coalesce(
-                (select true from outbox.unrouted where event_seq = seq),
-                (select true from outbox.pending where event_seq = seq and subscription = job.subscription),
-                (select true from outbox.attempt_log where event_seq = seq and subscription = job.subscription limit 1),
-                (select true from outbox.dead where event_seq = seq and subscription = job.subscription limit 1)
-            ) is null
-        );
-        slice := outbox.match_events(wanted, null, 'backfill', job.subscription);
-        perform outbox.enqueue(slice.matches);
-        added := added || slice.matches;
-        if slice.through < wanted[cardinality(wanted)] then
-            update outbox.backfills set next_seq = slice.through + 1 where id = job.id;
-        elsif cardinality(seqs) = 1000 then
-            update outbox.backfills set next_seq = seqs[1000] + 1 where id = job.id;
-        else
-            delete from outbox.backfills where id = job.id;
-        end if;
-        budget := budget - cardinality(seqs);
-        exit when budget <= 0;
-    end loop;
-    return added;
-end $$;
-
-create or replace function outbox.route(
-    floor_seq bigint, out busy boolean, out unmatched integer, out subscriptions integer[]
-) language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-declare
-    backfilling boolean;
-    seqs bigint[];
-    sizes integer[];
-    routed record;
-    added outbox.match[];
-begin
-    select exists (select from outbox.backfills),
-           (select event_seq from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1) is not null
-    into backfilling, busy;
-    busy := busy or backfilling;
-    unmatched := 0;
-    if not busy then
-        return;
-    end if;
-    perform outbox.lock_routing();
-    if backfilling then
-        added := outbox.backfill();
-    end if;
-    select array_agg(event_seq), array_agg(size) into seqs, sizes
-    from (select * from outbox.unrouted where event_seq >= floor_seq order by event_seq limit 1000) oldest;
-    if seqs is not null then
-        routed := outbox.match_events(seqs, sizes, 'route', null);
-        seqs := seqs[1 : array_position(seqs, routed.through)];
-        perform outbox.forget_namesakes(seqs), outbox.enqueue(routed.matches),
-                setval('outbox.routed_mark', greatest(routed.through, last_value))
-        from outbox.routed_mark;
-        if routed.missing is not null then
-            perform from outbox.unrouted where event_seq = any(routed.missing) for update;
-            delete from outbox.unrouted
-            where event_seq = any(routed.missing) and (select true from outbox.events where seq = event_seq) is null;
-            seqs := array(select unnest(seqs) except select unnest(routed.missing));
-        end if;
-        delete from outbox.unrouted where event_seq = any(seqs);
-        unmatched := routed.unmatched;
-        if unmatched > 0 then
-            insert into outbox.unsent (event_seq)
-            select unnest(seqs) except select event_seq from unnest(routed.matches)
-            on conflict (event_seq) do update set finished_at = excluded.finished_at;
-        end if;
-        added := added || routed.matches;
-    end if;
-    subscriptions := array(select distinct subscription from unnest(added));
-end $$;
 
 create or replace function outbox.bury(row_id tid, o outbox.outcome) returns boolean language plpgsql as $$
 declare
@@ -2013,6 +2182,120 @@ begin
             from (select number from queued where number is not null union select unnest(open_lines)) known
         ), json_populate_record(null::outbox.poll_request, json_build_object('relay', relay_id, 'abilities', abilities)))) p
     );
+end $$;
+
+create or replace function outbox.try_filters(
+    trials outbox.filter_trial[], target integer, most integer,
+    out passes outbox.filter_pass[], out stopped_after bigint
+) language plpgsql stable set enable_nestloop = on set enable_memoize = off set enable_material = off as $$
+declare
+    deadline constant timestamptz := outbox.step_deadline();
+    results no scroll cursor for
+        select t.place, e.document is null as unreadable, array(
+            select r.subscription from (select (unnest(t.paths)).*) p, lateral (
+                select subscription from (
+                    select distinct jsonb_hash(jsonb_array_elements(jsonb_path_query_array(e.document, p.path::jsonpath)))
+                ) found (hash), lateral (
+                    select subscription from outbox.routes
+                    where tenant = p.tenant and pattern = p.pattern and path = p.path and value_hash = hash offset 0
+                ) r
+                union all
+                select subscription from outbox.routes
+                where tenant = p.tenant and pattern = p.pattern and path = p.path and e.document is null
+                offset 0
+            ) r
+            where (r.subscription = target) is not false
+              and (select e.document @> filter from outbox.subscriptions where number = r.subscription) is not false
+        ) as subscriptions
+        from unnest(trials) t,
+        lateral (select outbox.as_jsonb(payload) as document from outbox.events where seq = t.seq offset 0) e;
+    passer integer;
+begin
+    for result in results loop
+        foreach passer in array result.subscriptions loop
+            passes := array_append(passes, (result.place, passer, result.unreadable)::outbox.filter_pass);
+        end loop;
+        if cardinality(passes) >= most or clock_timestamp() > deadline then
+            stopped_after := result.place;
+            exit;
+        end if;
+    end loop;
+end $$;
+
+create or replace function outbox.match_events(
+    seqs bigint[], sizes integer[], purpose text, target integer,
+    out matches outbox.match[], out through bigint, out unmatched integer, out missing bigint[]
+) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+set enable_nestloop = off set enable_mergejoin = off
+as $$
+declare
+    most_rows constant integer := 5000;
+    most_bytes constant integer := 32 * 1024 * 1024;
+begin
+    with event as materialized (
+        select e.*, place
+        from unnest(seqs, sizes) with ordinality given (seq, size, place),
+        lateral (select seq, id, coalesce(tenant, '') as tenant, type, deliver_at, created_at,
+                        outbox.lane(tenant, key, deliver_at) as lane,
+                        coalesce(given.size, octet_length(payload::text)) as size
+                 from outbox.events where seq = given.seq offset 0) e
+    ), any_kind as materialized (
+        select tenant, type, routes.*, row_number() over so_far as kinds, sum(work) over so_far as total_work
+        from (select tenant, type from event group by tenant, type order by min(place)) k,
+        lateral (select array_agg(distinct subscription) filter (where path = '') as unfiltered,
+                        array_agg((r.tenant, pattern, path)::outbox.filter_path) filter (where path <> '') as paths,
+                        count(*) as work
+                 from outbox.fitting_routes(k.tenant, k.type, target) r) routes
+        window so_far as (rows unbounded preceding)
+    ), kind as materialized (
+        select * from any_kind limit (select kinds from any_kind where total_work >= most_rows limit 1)
+    ), affordable as materialized (
+        select case when cardinality(seqs) * (select max(work) from kind) > most_rows
+                      or (select sum(size) from event) > most_bytes
+        then (
+            select max(place) from (
+                select place, sum(work) over earlier as rows_before, sum(size) over earlier as bytes_before
+                from event join kind using (tenant, type)
+                window earlier as (order by place rows between unbounded preceding and 1 preceding)
+            ) running where rows_before is null or (rows_before < most_rows and bytes_before < most_bytes)
+        ) else cardinality(seqs) end as places
+    ), tried as materialized (
+        select * from outbox.try_filters(array(
+            select (place, seq, paths)::outbox.filter_trial from event join kind using (tenant, type)
+            where paths is not null and place <= (select places from affordable) order by place
+        ), target, most_rows) where exists (select from kind where paths is not null)
+    ), cut as materialized (
+        select coalesce((select stopped_after from tried), places) as places from affordable
+    ), pair as materialized (
+        select e.*, unnest(unfiltered) as subscription, false as unreadable
+        from event e join kind using (tenant, type) where place <= (select places from cut)
+        union all
+        select e.*, subscription, unreadable
+        from (select distinct * from unnest((select passes from tried))) passed join event e using (place)
+    ), taker as materialized (
+        select p.*, s.* from (select distinct subscription, type from pair) p,
+        lateral (select ordered, self_service, started_at,
+                        case when purpose = 'replay' and target is not null then 0 else starting_seq end as first_seq,
+                        (select min(next_seq) from (select next_seq from outbox.backfills
+                         where subscription = number and purpose = 'route' offset 0) own) as backfilled_from
+                 from outbox.subscriptions where number = p.subscription offset 0) s
+        where not s.self_service or outbox.is_published(p.type)
+    )
+    select array_agg(
+               (e.seq, e.id, subscription, e.size, case when s.ordered then e.lane end, e.deliver_at,
+                e.unreadable, null, null)::outbox.match
+           ),
+           seqs[(select places from cut)],
+           (select count(*) from event where place <= (select places from cut) and not starts_with(type, 'outbox.'))
+               - count(distinct e.seq) filter (where not starts_with(e.type, 'outbox.')),
+           case when (select count(*) from event) < cardinality(seqs)
+                then array(select unnest(seqs) except select seq from event) end
+    into matches, through, unmatched, missing
+    from pair e join taker s using (subscription, type)
+    where (e.seq >= s.first_seq or e.created_at > s.started_at) and (e.seq >= s.backfilled_from) is not true
+      and not (s.self_service and outbox.is_hidden(e.id));
+    perform outbox.require_full_view();
 end $$;
 
 create or replace function outbox.may_receive(
