@@ -190,6 +190,16 @@ def test_a_large_event_is_not_copied_for_each_filter(outbox):
     assert outbox.rows("select subscription from outbox.pending") == [(7,)]
 
 
+def test_events_that_are_slow_to_filter_are_spread_over_passes(outbox):
+    subscribe_many(outbox, 1, filter="""'{"shop": 1}'""")
+    slow = """('{"shop": 1, "items": [' || repeat('1,', 50000) || '1]}')::json"""
+    burst(outbox, 150, payload=slow)
+    outbox.route()
+    assert 0 < outbox.count("outbox.pending") < 150
+    route_all(outbox)
+    assert outbox.count("outbox.pending") == 150
+
+
 def test_a_pass_does_not_list_the_subscriptions_of_events_that_it_will_not_reach(outbox):
     subscribe_many(outbox, 1000)
     route_all(outbox)
