@@ -64,15 +64,16 @@ create function outbox.filter_problem(filter jsonb) returns text language plpgsq
 declare
     most constant integer := 65536;
 begin
-    return case
-    when filter @? 'strict $.**{2000}' then 'filter is nested too deep'
-    -- Its numbers first: 1e100000 is short to store, and long to write out.
-    when exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
-                              from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
-                 where digits > most)
-        then 'filter has numbers of over 64 KiB when written out'
-    when octet_length(filter::text) > most then 'filter must be at most 64 KiB'
-    end;
+    if filter @? 'strict $.**{2000}' then
+        return 'filter is nested too deep';
+    end if;
+    -- Its numbers first, in a statement of their own: 1e100000 is short to store, and long to write out.
+    if exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
+                            from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
+               where digits > most) then
+        return 'filter has numbers of over 64 KiB when written out';
+    end if;
+    return case when octet_length(filter::text) > most then 'filter must be at most 64 KiB' end;
 end $$;
 
 -- What is wrong with a change, given what the subscription was and what it holds.

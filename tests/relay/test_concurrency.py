@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,8 +17,9 @@ TIMEOUT = 10
 class Simulation:
     """An endless backlog, and an endpoint with `workers(now)` behind a queue, or with none."""
 
-    def __init__(self, work, workers=lambda _: math.inf, *, refusal=None, replicas=1, lag=0):
-        self.work, self.workers, self.refusal, self.lag = work, workers, refusal, lag
+    def __init__(self, work, workers=lambda _: math.inf, *, refusal=None, replicas=1):
+        self.work, self.workers, self.refusal = work, workers, refusal
+        self.load = SimpleNamespace(lag=0, busy=0)
         self.limits = [ConcurrencyLimit() for _ in range(replicas)]
         for limit in self.limits:
             limit.configure(2048, TIMEOUT)
@@ -59,15 +61,15 @@ class Simulation:
     def finish(self, request):
         self.busy -= 1
         self.serve()
-        self.after(2 * self.lag, self.answer, *request)
+        self.after(2 * self.load.lag, self.answer, *request)
 
     def answer(self, limit, ticket, started):
         if (seconds := self.now - started) > TIMEOUT:
             self.timeouts += 1
-            limit.timed_out(ticket, self.now, self.lag)
+            limit.timed_out(ticket, self.now, self.load)
         else:
             self.answers.append(seconds)
-            limit.answered(ticket, seconds, self.now, self.lag)
+            limit.answered(ticket, seconds, self.now, self.load)
 
     def refuse(self, limit, ticket, _):
         self.refused += 1
@@ -144,9 +146,10 @@ def test_stray_errors_do_not_hold_it_down():
 def test_the_lag_of_our_own_loop_is_not_blamed_on_the_endpoint():
     endpoint = Simulation(lambda: 0.005, lambda _: 8)
     endpoint.run(1)
-    endpoint.lag = 0.05
+    endpoint.load.lag, endpoint.load.busy = 0.05, 1
     endpoint.run(10)
-    assert endpoint.limits[0].limit >= 32
+    assert 32 <= endpoint.limits[0].limit <= 128
+    assert endpoint.limits[0].reason == "a busy relay"
 
 
 def test_time_outs_that_come_together_halve_it_once_and_a_long_rest_starts_it_afresh():
@@ -156,7 +159,7 @@ def test_time_outs_that_come_together_halve_it_once_and_a_long_rest_starts_it_af
     tickets = [request[1] for *_, (request,) in endpoint.events]
     assert limit.limit == len(tickets) == 64
     for ticket in tickets:
-        limit.timed_out(ticket, endpoint.now, 0)
+        limit.timed_out(ticket, endpoint.now, endpoint.load)
     assert (limit.limit, limit.reason) == (32, "time-outs")
     limit.start(endpoint.now + 100, more_waiting=True)
     assert limit.limit == 4

@@ -6,19 +6,27 @@ at the endpoint, and it shrinks. A refusal or a time-out lowers it at once.
 """
 
 import math
-from typing import Literal
+from typing import Literal, Protocol
 
 FIRST_LIMIT = 4
 _SMALL = 64  # below this it may grow fourfold in a round, and above it twofold
 _ENOUGH_FOR_A_CORE = 32  # so many keep this process busy, if answers are instant
 _CAREFUL_ROUNDS = 4  # of quick answers, after trouble, in which it grows by only an eighth
 _QUICK, _SLOW = 1.35, 1.7  # times the usual answer time
+_SATURATED = 0.85  # of a core; more requests would then only wait here
 _NOISE = 0.002  # seconds
 _FORGET_AFTER = 60  # idle seconds
 
 Reason = Literal[
     "finding its pace", "slow answers", "time-outs", "refusals", "a busy relay", "its ceiling"
 ]
+
+
+class Load(Protocol):
+    """Of the caller's own event loop; see LoopLoad."""
+
+    lag: float
+    busy: float
 
 
 class _Round:
@@ -36,7 +44,7 @@ class _Round:
 
 
 class ConcurrencyLimit:
-    """Pure: callers pass the time, and the lag of their own event loop."""
+    """Pure: callers pass the time, and the load of their own event loop."""
 
     def __init__(self) -> None:
         self.limit = FIRST_LIMIT
@@ -77,7 +85,7 @@ class ConcurrencyLimit:
             current.was_full = True
         return self._tickets - 1
 
-    def answered(self, ticket: int, seconds: float | None, now: float, lag: float) -> None:
+    def answered(self, ticket: int, seconds: float | None, now: float, load: Load) -> None:
         """`seconds` is None if the request says nothing about the endpoint's speed."""
         self.in_flight -= 1
         current = self._round
@@ -88,13 +96,13 @@ class ConcurrencyLimit:
                 current.squares += seconds * seconds
             current.awaited -= 1
             if not current.awaited:
-                self._judge(current, now, lag)
+                self._judge(current, now, load)
 
-    def timed_out(self, ticket: int, now: float, lag: float) -> None:
+    def timed_out(self, ticket: int, now: float, load: Load) -> None:
         if ticket >= self._trouble_ticket:
             self._trouble_ticket = self._tickets
             self._shrink(min(self.limit, self.in_flight) // 2, "time-outs")
-        self.answered(ticket, None, now, lag)
+        self.answered(ticket, None, now, load)
 
     def refused(self, ticket: int, now: float, retry_after: float) -> None:
         """Falls to what the endpoint has accepted, and stays there for a while."""
@@ -110,7 +118,7 @@ class ConcurrencyLimit:
         elif self._refusals > self.limit / 20:  # fewer may be stray errors
             self._calm_until = max(self._calm_until, now + 3 * self.answer_seconds)
 
-    def _judge(self, ended: _Round, now: float, lag: float) -> None:
+    def _judge(self, ended: _Round, now: float, load: Load) -> None:
         if not ended.count:
             self._change(self.limit, self.reason)
             return
@@ -122,21 +130,19 @@ class ConcurrencyLimit:
             self._quickest, self._quickest_count = mean, ended.count
         usual = self._usual() + _NOISE
         # An answer waits for up to three turns of our own loop, which is not the endpoint's fault.
-        theirs = mean - doubt - 3 * lag
+        theirs = mean - doubt - 3 * load.lag
 
         if theirs > _SLOW * usual and self.limit > 2:
             self._shrink(int(self.limit * max(0.5, _QUICK * usual / theirs)), "slow answers")
         elif theirs > _SLOW * usual:  # it is this slow even with no queue
             self._quickest, self._quickest_count = mean, ended.count
             self._change(self.limit, "finding its pace")
-        elif ended.was_full and now >= self._calm_until:
-            measured = theirs if self.limit < _ENOUGH_FOR_A_CORE else mean
-            if measured > _SLOW * usual:
-                self._change(self.limit, "a busy relay" if 3 * lag > doubt else "slow answers")
-            else:
-                self._grow(measured / usual, per_second=ended.crowd / max(mean, _NOISE))
-        else:
+        elif not ended.was_full or now < self._calm_until:
             self._change(self.limit, self.reason)
+        elif load.busy > _SATURATED and self.limit >= _ENOUGH_FOR_A_CORE:
+            self._change(self.limit, "a busy relay")
+        else:
+            self._grow(theirs / usual, per_second=ended.crowd / max(mean, _NOISE))
 
     def _grow(self, slowdown: float, per_second: float) -> None:
         is_quick = slowdown <= _QUICK

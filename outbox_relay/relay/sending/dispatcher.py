@@ -7,7 +7,7 @@ from time import monotonic
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
-from outbox_relay.relay.sending.loop_lag import LoopLag
+from outbox_relay.relay.sending.loop_load import LoopLoad
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.relay.sending.sender import Sender
 from outbox_relay.relay.sending.slots import Pool, Slots
@@ -27,7 +27,7 @@ class Dispatcher:
         self._slots: Slots[SubscriptionQueue] = Slots(
             settings.max_concurrent_per_host, settings.max_concurrent_deliveries
         )
-        self._lag = LoopLag()
+        self._load = LoopLoad()
         self._in_flight: dict[asyncio.Task[None], list[Delivery]] = {}
         self._timers: dict[SubscriptionQueue, asyncio.TimerHandle] = {}  # of rate limits
         self._closed = False
@@ -116,7 +116,7 @@ class Dispatcher:
             self._queues.release(queue, queue.take_left_behind())
         if queue.is_low:
             self._backlog.note_room(queue.number)
-        self._lag.watch()
+        self._load.watch()
         return queue, host, loaded, batch, ticket
 
     async def _keep_sending(self, request: Request | None) -> None:
@@ -130,7 +130,7 @@ class Dispatcher:
                 try:
                     attempt = await self._sender.send(queue, loaded, batch)
                 finally:
-                    queue.end_request(ticket, attempt, self._lag.seconds)
+                    queue.end_request(ticket, attempt, self._load)
                     # A handler can swallow a cancellation.
                     is_cancelled = task.cancelling()
                     keeps_slot = not is_cancelled and self._may_keep_slot(queue, host, loaded)

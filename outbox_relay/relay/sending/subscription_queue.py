@@ -7,7 +7,7 @@ from time import monotonic
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.sending.batch_limit import BatchLimit
 from outbox_relay.relay.sending.circuit import Circuit
-from outbox_relay.relay.sending.concurrency import ConcurrencyLimit
+from outbox_relay.relay.sending.concurrency import ConcurrencyLimit, Load
 from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.rate_limit import RateLimit
 from outbox_relay.relay.sending.slots import SlotUser
@@ -139,10 +139,10 @@ class SubscriptionQueue:
             self._rate_limit.note_start(now)
         return batch, self.concurrency.start(now, bool(waiting))
 
-    def end_request(self, ticket: int, attempt: Attempt | None, lag: float) -> None:
+    def end_request(self, ticket: int, attempt: Attempt | None, load: Load) -> None:
         """With no attempt, nothing was sent, or it was sent under settings that have changed."""
         if not attempt:
-            self.concurrency.answered(ticket, None, monotonic(), lag)
+            self.concurrency.answered(ticket, None, monotonic(), load)
             return
         result, now = attempt.result, attempt.ended_at
         self.is_answering = not result.timed_out
@@ -150,10 +150,10 @@ class SubscriptionQueue:
         if result.verdict == "overloaded":
             self.concurrency.refused(ticket, now, result.hold_seconds)
         elif result.timed_out:
-            self.concurrency.timed_out(ticket, now, lag)
+            self.concurrency.timed_out(ticket, now, load)
         else:  # a failure is often quicker than real work
             seconds = None if result.error_code else attempt.seconds
-            self.concurrency.answered(ticket, seconds, now, lag)
+            self.concurrency.answered(ticket, seconds, now, load)
         if result.halves_batch:
             if len(attempt.batch) > 1:
                 self._batch_limit.halve(len(attempt.batch))

@@ -993,14 +993,15 @@ create or replace function outbox.filter_problem(filter jsonb) returns text lang
 declare
     most constant integer := 65536;
 begin
-    return case
-    when filter @? 'strict $.**{2000}' then 'filter is nested too deep'
-    when exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
-                              from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
-                 where digits > most)
-        then 'filter has numbers of over 64 KiB when written out'
-    when octet_length(filter::text) > most then 'filter must be at most 64 KiB'
-    end;
+    if filter @? 'strict $.**{2000}' then
+        return 'filter is nested too deep';
+    end if;
+    if exists (select from (select sum(length(number::text)) over (rows unbounded preceding) as digits
+                            from jsonb_path_query(filter, 'strict $.** ? (@.type() == "number")') number) so_far
+               where digits > most) then
+        return 'filter has numbers of over 64 KiB when written out';
+    end if;
+    return case when octet_length(filter::text) > most then 'filter must be at most 64 KiB' end;
 end $$;
 
 create or replace function outbox.change_problem(before outbox.subscriptions, s outbox.subscriptions) returns text
