@@ -7,8 +7,10 @@ import psycopg
 
 from outbox_relay.admin.access import Access, Row, Session
 from outbox_relay.admin.records import Finding
+from outbox_relay.admin.stalls import CHECKS, FREE_CONNECTIONS, find_stalls
 from outbox_relay.admin.trial import load_rows
 from outbox_relay.db.connections import describe
+from outbox_relay.db.failures import is_crowded
 from outbox_relay.db.listening import check_listening
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import installed_schema
@@ -33,24 +35,36 @@ Problems = Iterator[tuple[str, str]]  # what is wrong, and how to mend it
 
 def examine(access: Access, long_transaction: timedelta) -> list[Finding]:
     access.require_all_tenants("doctor")
-    with access.session(check_schema=False) as session:
-        findings = _findings("schema", _schema(session))
-        if not findings[0]["ok"]:
-            return findings
-        findings += _findings("row security", _row_security(session))
-        if not findings[-1]["ok"]:  # the other checks could be missing rows too
-            return findings
-        numbers = session.rows(load_queries("subscriptions")["numbers_to_check"])
-        rows = load_rows(access, session, [row["number"] for row in numbers])
-        checks = {
-            "listen": list(_listen(access)),
-            "relays": list(_relays(session)),
-            "queue": list(_queue(session)),
-            "event types": list(_event_types(session)),
-            "vacuum": list(_vacuum(session, long_transaction)),
-            "notify queue": list(_notify_queue(session)),
-            "secrets": list(_secrets(access, rows)),
-        }
+    try:
+        with access.session(check_schema=False) as session:
+            stalls = list(find_stalls(session))
+            findings = _installation(access, session, long_transaction)
+    except psycopg.OperationalError as error:
+        if not is_crowded(error):
+            raise
+        return _findings("connections", [(describe(error), FREE_CONNECTIONS)])
+    for check in CHECKS:
+        findings += _findings(check, [(what, how) for name, what, how in stalls if name == check])
+    return findings
+
+
+def _installation(access: Access, session: Session, long_transaction: timedelta) -> list[Finding]:
+    findings = _findings("schema", _briefly(session, _schema(session)))
+    if not findings[0]["ok"]:
+        return findings
+    findings += _findings("row security", _briefly(session, _row_security(session)))
+    if not findings[-1]["ok"]:  # the other checks could be missing rows too
+        return findings
+    rows: list[Row] = []
+    checks = {
+        "listen": list(_listen(access)),
+        "relays": _briefly(session, _relays(session)),
+        "queue": _briefly(session, _queue(session)),
+        "event types": _briefly(session, _event_types(session)),
+        "vacuum": list(_vacuum(session, long_transaction)),
+        "notify queue": list(_notify_queue(session)),
+        "secrets": _briefly(session, _secrets(access, session, rows)),
+    }
     for name, kind in KINDS.items():
         for check in kind.checks:
             checks.setdefault(check, [])
@@ -58,6 +72,16 @@ def examine(access: Access, long_transaction: timedelta) -> list[Finding]:
         for check, detail, mend in kind.examine(access.settings, its_own):
             checks[check].append((detail, mend))
     return findings + [row for name, found in checks.items() for row in _findings(name, found)]
+
+
+def _briefly(session: Session, check: Problems) -> list[tuple[str, str]]:
+    """Runs a check, unless it would have to wait for a lock."""
+    try:
+        with session.conn.transaction():
+            session.rows(_SQL["limit_lock_waits"])
+            return list(check)
+    except (psycopg.errors.LockNotAvailable, psycopg.errors.QueryCanceled) as error:
+        return [(f"could not be checked: {describe(error)}", "see locks and time-outs")]
 
 
 def _findings(check: str, problems: Iterable[tuple[str, str]]) -> list[Finding]:
@@ -125,7 +149,10 @@ def _notify_queue(session: Session) -> Problems:
         )
 
 
-def _secrets(access: Access, rows: list[Row]) -> Problems:
+def _secrets(access: Access, session: Session, rows: list[Row]) -> Problems:
+    """Leaves the subscriptions that it read in `rows`, for the destinations' checks."""
+    numbers = session.rows(load_queries("subscriptions")["numbers_to_check"])
+    rows += load_rows(access, session, [row["number"] for row in numbers])
     if access.settings.encryption_key is None:
         yield "OUTBOX_ENCRYPTION_KEY is not set here", "set it as the relays have it"
         return

@@ -1,9 +1,7 @@
 """How this package's own connections to Postgres are made, and how their failures read."""
 
-import asyncio
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -41,22 +39,13 @@ async def connect_async(url: str) -> psycopg.AsyncConnection[Any]:
     return await psycopg.AsyncConnection.connect(url, **connection_options(url))
 
 
-def cut_off(conn: psycopg.AsyncConnection[Any]) -> None:
-    """Fails the statement under way, at once. Cancelling it would wait for a frozen server."""
+def cut_off(conn: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> None:
+    """Fails the statement under way, at once. The server may go on with it: see `abandon`."""
     with (
         suppress(OSError, psycopg.Error),
         socket.fromfd(conn.fileno(), socket.AF_INET, socket.SOCK_STREAM) as copy,
     ):
         copy.shutdown(socket.SHUT_RDWR)
-
-
-@contextmanager
-def cut_off_after(conn: psycopg.AsyncConnection[Any], seconds: float) -> Iterator[None]:
-    timer = asyncio.get_running_loop().call_later(seconds, cut_off, conn)
-    try:
-        yield
-    finally:
-        timer.cancel()
 
 
 def describe(error: psycopg.Error) -> str:

@@ -8,7 +8,8 @@ from uuid import uuid4
 
 import psycopg
 
-from outbox_relay.db.connections import connect_async, cut_off_after
+from outbox_relay.db.connections import connect_async
+from outbox_relay.db.deadlines import Deadline
 from outbox_relay.db.queries import load_queries
 
 Connection: TypeAlias = psycopg.AsyncConnection[Any]
@@ -46,7 +47,7 @@ async def check_listening(url: str) -> None:
 
 
 async def execute(conn: Connection, name: str, *parameters: str) -> Any:
-    with cut_off_after(conn, PATIENCE_SECONDS):
+    async with Deadline(conn, PATIENCE_SECONDS):
         cursor = await psycopg.AsyncRawCursor(conn).execute(_SQL[name], parameters)
     return cursor.rownumber is not None and (await cursor.fetchall())[0][0]
 

@@ -6,12 +6,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_random
+from psycopg.errors import LockNotAvailable
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random
 
+from outbox_relay.db.blockers import lasting_holders
 from outbox_relay.db.connections import connect, describe
-from outbox_relay.db.pool import OUTAGE, Pools
+from outbox_relay.db.deadlines import Deadline
+from outbox_relay.db.failures import OUTAGE, cause_of
+from outbox_relay.db.pool import Pools
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import Installed, installed_schema
+from outbox_relay.relay.troubles import Troubles
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -24,7 +29,9 @@ class Database:
         self.outages = 0
         self._url = url
         self._schema: Installed | None = None
-        self.pools = Pools(url)
+        self._thread = asyncio.Lock()  # so that threads take one connection between them
+        self._troubles = Troubles(lambda: self.in_thread(lasting_holders))
+        self.pools = Pools(url, self._troubles)
         self._warm = self.pools.add(1, 1)  # for polls: always one backend, whose plans are warm
         self._for_the_rest = self.pools.add(1, 5)
 
@@ -48,14 +55,27 @@ class Database:
             log.info("the database is back")
         return rows
 
-    async def in_thread(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+    async def in_thread(
+        self, work: Callable[[psycopg.Connection[Any]], T], seconds: float = 30
+    ) -> T:
         """For the rare jobs that the relay shares with the commands, which are synchronous."""
-
-        def run() -> T:
-            with connect(self._url) as conn:
-                return work(conn)
-
-        return await asyncio.to_thread(run)
+        async with self._thread:
+            connecting = _start_thread(connect, self._url)
+            try:
+                conn = await asyncio.shield(connecting)
+            except asyncio.CancelledError:
+                connecting.add_done_callback(_close_unwanted)
+                raise
+            working = _start_thread(work, conn)
+            try:
+                async with Deadline(conn, seconds) as deadline:
+                    try:
+                        return await asyncio.shield(working)
+                    except asyncio.CancelledError:
+                        deadline.expire()
+                        raise
+            finally:
+                _close_after(conn, working)
 
     async def check_schema(self) -> None:
         await self.note_schema(await self.in_thread(installed_schema))
@@ -69,7 +89,7 @@ class Database:
 
     async def outlast_outages(self, work: Callable[[], Awaitable[T]]) -> T:
         """Starts `work` again whenever the database fails it. Any other error is fatal."""
-        retrying = AsyncRetrying(retry=retry_if_exception_type(OUTAGE), wait=wait_random(0.05, 0.4))
+        retrying = AsyncRetrying(retry=retry_if_exception_type(OUTAGE), wait=_pause)
         return await retrying(self._noting_outage, work)
 
     async def _noting_outage(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -78,6 +98,9 @@ class Database:
         except OUTAGE as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None
+            if cause_of(error):
+                self._troubles.note(error)
+                raise
             if self.reachable:
                 log.warning("lost the database, retrying: %s", describe(error))
             self.reachable = False
@@ -97,3 +120,27 @@ class Database:
                 await self.check_schema()
                 if self._schema == schema:
                     raise
+
+
+def _start_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+
+
+def _close_unwanted(connecting: asyncio.Future[psycopg.Connection[Any]]) -> None:
+    if not connecting.exception():
+        connecting.result().close()
+
+
+def _close_after(conn: psycopg.Connection[Any], working: asyncio.Future[Any]) -> None:
+    """Closing is not safe while a thread uses the connection."""
+    if working.done():
+        working.exception()  # or asyncio logs it, if nobody waits any more
+        conn.close()
+    else:
+        working.add_done_callback(lambda _: _close_after(conn, working))
+
+
+def _pause(state: RetryCallState) -> float:
+    """What has given way stays away for long enough that others get on."""
+    gave_way = state.outcome and isinstance(state.outcome.exception(), LockNotAvailable)
+    return (wait_random(1, 2) if gave_way else wait_random(0.05, 0.4))(state)

@@ -9,7 +9,8 @@ import psycopg
 from aiohttp import web
 from psycopg.rows import dict_row
 
-from outbox_relay.db.connections import connect_async, cut_off_after
+from outbox_relay.db.connections import connect_async
+from outbox_relay.db.deadlines import Deadline
 from outbox_relay.db.queries import load_queries
 from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import Address
@@ -37,7 +38,7 @@ class _Gauges:
     async def _refresh(self) -> None:
         async with await connect_async(self._url) as conn:
             started = time.monotonic()
-            with cut_off_after(conn, 5):
+            async with Deadline(conn, 5):
                 cursor = conn.cursor(row_factory=dict_row)
                 await cursor.execute(load_queries("relay")["gauges"], binary=True)
             self._values = {name: float(n) for name, n in (await cursor.fetchall())[0].items()}

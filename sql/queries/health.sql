@@ -39,6 +39,19 @@ union all
 select 'the replication slot ' || slot_name, 'select pg_drop_replication_slot(' || quote_literal(slot_name) || ')'
 from pg_replication_slots where age(xmin) > 1000000;
 
+-- name: limit_lock_waits
+set local lock_timeout = '1s';
+
+-- name: server
+select current_setting('synchronous_standby_names') <> '' and not exists (select from pg_stat_replication)
+           and current_setting('synchronous_commit') not in ('off', 'local') as lacks_standby,
+       (select count(*) from pg_stat_activity where datid is not null and usesysid is not null) as connections,
+       current_setting('max_connections')::integer - current_setting('superuser_reserved_connections')::integer as most,
+       (select setting::integer from pg_settings where name = 'statement_timeout') as statement_milliseconds;
+
+-- name: try_writing
+create temporary table outbox_doctor as select generate_series(1, 5000);
+
 -- name: violations
 select rule, count(*), min(event_seq) as first from outbox.violations() group by rule order by rule;
 
