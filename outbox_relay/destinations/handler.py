@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -17,10 +18,12 @@ import psycopg
 from opentelemetry.trace import SpanKind
 from psycopg import sql
 from psycopg.abc import QueryNoTemplate
+from psycopg.errors import LockNotAvailable
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from outbox_relay.db.connections import describe
+from outbox_relay.db.deadlines import abandon
 from outbox_relay.db.pool import Pool
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.rows import Outcome, Trace
@@ -31,7 +34,7 @@ from outbox_relay.telemetry.logs import frames_of
 from outbox_relay.values.text import excerpt
 
 log = logging.getLogger(__name__)
-_SQL = load_queries("relay")
+_SQL = load_queries("handlers")
 _ACKNOWLEDGED = Result("done", settled=True)
 _NOT_STARTED = Result("postponed")
 _TIMED_OUT = Result(
@@ -107,8 +110,9 @@ class HandlerDestination(Destination):
         self._subscription, self._handler, self._pool = subscription, handler, pool
         self._losses: Counter[int] = Counter()
         # The server ends the transaction, and frees its locks, even if this process freezes.
-        limit = round(subscription.timeout * 1000) + 1000
-        self._begin = sql.SQL(_SQL["begin_handler"]).format(milliseconds=limit).as_bytes()
+        self._limit = round(subscription.timeout * 1000) + 1000
+        self._begin = sql.SQL(_SQL["begin_handler"]).format(milliseconds=self._limit).as_bytes()
+        self._postponed_for: str | None = None
 
     def may_crash(self, delivery: Delivery) -> bool:
         return True
@@ -121,13 +125,16 @@ class HandlerDestination(Destination):
                 result = await self._handle(conn, batch[0], trace)
                 if not conn.closed and conn.info.transaction_status != TransactionStatus.IDLE:
                     await _end(conn, _SQL["abort_handler"])
+                self._postponed_for = None
                 return result
         except psycopg.OperationalError as error:
-            log.warning("a handler has no connection, and will run later: %s", describe(error))
+            if (reason := describe(error)) != self._postponed_for:
+                log.warning("the database failed a handler, which will run later: %s", reason)
+            self._postponed_for = reason
             return _NOT_STARTED  # the database's failure is not the handler's
 
     async def _handle(self, conn: Connection, delivery: Delivery, trace: Trace | None) -> Result:
-        started = time.monotonic()
+        started, has_returned = time.monotonic(), False
         try:
             async with asyncio.timeout(self._subscription.timeout) as limit:
                 with continued(trace):
@@ -135,30 +142,49 @@ class HandlerDestination(Destination):
             if limit.expired() or time.monotonic() - started > self._subscription.timeout:
                 raise TimeoutError  # the handler swallowed the cancellation, or never yielded
             _require_usable(conn)
-            await _end(conn, _acknowledgement(delivery, time.monotonic() - started, trace))
+            has_returned = True
+            await _end(conn, self._acknowledgement(delivery, time.monotonic() - started, trace))
         except BaseException as error:  # sys.exit too
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None  # the relay has abandoned it
             if time.monotonic() - started >= self._subscription.timeout:
-                await conn.close()  # it may have been left in the middle of a statement
+                await abandon(conn)  # it may have been left in the middle of a statement
+                await conn.close()
                 return _TIMED_OUT
-            if self._is_the_databases_failure(conn, error, delivery):
+            if has_returned and isinstance(error, LockNotAvailable) and self._forgive(delivery):
+                return _NOT_STARTED  # the acknowledgement gave way, or its lease was lost
+            # A restart, failover or migration.
+            if (conn.broken or isinstance(error, _NOT_ITS_FAULT)) and self._forgive(delivery):
                 raise psycopg.OperationalError("the connection was lost") from error
             return _failure(error, delivery)
         self._losses.pop(delivery.event_seq, None)
         return _ACKNOWLEDGED
 
-    def _is_the_databases_failure(
-        self, conn: Connection, error: BaseException, delivery: Delivery
-    ) -> bool:
-        """A restart, failover or migration, unless this very event keeps bringing it about."""
-        if not (conn.broken or isinstance(error, _NOT_ITS_FAULT)):
-            return False
+    def _forgive(self, delivery: Delivery) -> bool:
+        """The database's failure costs no attempt, unless this very event keeps bringing it on."""
         self._losses[delivery.event_seq] += 1
         if self._losses[delivery.event_seq] <= _FREE_LOSSES:
             return True
         del self._losses[delivery.event_seq]
         return False
+
+    def _acknowledgement(
+        self, delivery: Delivery, seconds: float, trace: Trace | None
+    ) -> sql.Composed:
+        outcome = Outcome(
+            delivery.event_seq,
+            delivery.subscription,
+            delivery.lease,
+            "delivered",
+            attempt=delivery.attempts + 1,
+            seconds=seconds,
+            trace_id=trace.trace_id if trace else None,
+        )
+        return sql.SQL(_SQL["finish_handler"]).format(
+            outcome=msgspec.json.encode(outcome).decode(),
+            milliseconds=self._limit,
+            milliseconds_left=max(1, math.ceil((self._subscription.timeout - seconds) * 1000)),
+        )
 
 
 def _to_event(delivery: Delivery) -> Event:
@@ -180,19 +206,6 @@ async def _end(conn: Connection, statement: QueryNoTemplate) -> None:
 def _require_usable(conn: Connection) -> None:
     if conn.info.transaction_status != TransactionStatus.INTRANS:
         raise psycopg.ProgrammingError("the handler ended its transaction, or left it failed")
-
-
-def _acknowledgement(delivery: Delivery, seconds: float, trace: Trace | None) -> sql.Composed:
-    outcome = Outcome(
-        delivery.event_seq,
-        delivery.subscription,
-        delivery.lease,
-        "delivered",
-        attempt=delivery.attempts + 1,
-        seconds=seconds,
-        trace_id=trace.trace_id if trace else None,
-    )
-    return sql.SQL(_SQL["finish_handler"]).format(outcome=msgspec.json.encode(outcome).decode())
 
 
 def _failure(error: BaseException, delivery: Delivery) -> Result:

@@ -1804,7 +1804,14 @@ declare
     o outbox.outcome;
     settled_at timestamptz;
 begin
-    perform outbox.lock_lanes(exclusive => false);
+    if not outbox.try_lock_lanes() then
+        perform outbox.lock_lanes(exclusive => false) where exists (
+            select from json_populate_recordset(null::outbox.outcome, outcomes) given
+            where given.verdict = 'dead' or (select lane is not null from outbox.pending
+                                             where event_seq = given.event_seq and subscription = given.subscription)
+        );
+    end if;
+    set local lock_timeout = '2s'; -- routing waits for this transaction
     with owned as materialized (
         select given, p.* from json_populate_recordset(null::outbox.outcome, outcomes) given,
         lateral (
