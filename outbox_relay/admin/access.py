@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
 import psycopg
+from psycopg.errors import LockNotAvailable
 from psycopg.rows import dict_row
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random
 
+from outbox_relay.db.blockers import lasting_holders
 from outbox_relay.db.connections import connect, describe
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import installed_schema
-from outbox_relay.errors import InvalidInput, NotFound
+from outbox_relay.errors import InvalidInput, NotFound, OutboxError
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.keyring import Keyring
 from outbox_relay.values.labels import Label, label_text
@@ -22,7 +25,9 @@ from outbox_relay.values.times import parse_moment
 Row: TypeAlias = dict[str, Any]
 Moment: TypeAlias = str | datetime | timedelta
 Progress: TypeAlias = Callable[[int, int | None], None]  # done so far, and the total if known
+T = TypeVar("T")
 NO_CURSOR = 2**63 - 1
+PATIENCE_SECONDS = 60  # with a lock that an operation keeps giving way to
 
 
 class Session:
@@ -48,7 +53,24 @@ class Session:
     def call(self, name: str, *parameters: Any) -> Sequence[Any]:
         """One of the statements that are shared with the relay."""
         cursor = psycopg.RawCursor(self.conn)
-        return cursor.execute(load_queries("relay")[name], parameters, binary=True).fetchall()
+        query = load_queries("relay")[name]
+        return self.patiently(lambda: cursor.execute(query, parameters, binary=True)).fetchall()
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """For a procedure that gives way to other locks while it holds one of the outbox's."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(LockNotAvailable),
+            wait=wait_random(1, 2),
+            stop=stop_after_delay(PATIENCE_SECONDS),
+            reraise=True,
+        )
+        try:
+            return retrying(work)
+        except LockNotAvailable:
+            # Who else uses the database is not a tenant's business.
+            holders = lasting_holders(self.conn) if self._scope is None else []
+            problem = "another transaction's lock is in the way; try again when it has ended"
+            raise OutboxError("; ".join([problem, *map(str, holders)])) from None
 
     def find_subscription(self, reference: str | UUID, owner: str | None = None) -> Row:
         """By id or by name. `owner` decides between customers who have the same name."""
@@ -83,7 +105,8 @@ class Session:
         counted = self.row(queries["count"], **parameters)
         after = seen = done = 0
         while members := self.row(queries["slice"], **parameters, **counted, after=after)["slice"]:
-            done += self.row(queries[action], **parameters, slice=members)["done"]
+            apply = partial(self.row, queries[action], **parameters, slice=members)
+            done += self.patiently(apply)["done"]
             after, seen = members[-1], seen + len(members)
             if progress:
                 progress(seen, counted["total"])

@@ -1,6 +1,7 @@
 """The catalogue: the event types that tenants may see and subscribe to."""
 
 import builtins
+from functools import partial
 from typing import Any
 
 from psycopg.types.json import Json
@@ -92,5 +93,6 @@ def _discard_unpublished(session: Session) -> None:
     while (next_seq := session.call("repair", next_seq)[0][0]) is not None:
         pass
     letters = [row["id"] for row in session.rows(_SQL["unpublished_letters"])]
+    discard = load_queries("dead_letters")["discard"]
     for start in range(0, len(letters), 1000):
-        session.rows(load_queries("dead_letters")["discard"], slice=letters[start : start + 1000])
+        session.patiently(partial(session.rows, discard, slice=letters[start : start + 1000]))

@@ -17,7 +17,7 @@ declare
     notices bigint[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     notices := outbox.notices_about(seqs);
     perform outbox.withdraw(outbox.deliveries_of(seqs || notices));
     delete from outbox.unrouted where event_seq = any(seqs || notices);
@@ -41,7 +41,7 @@ begin
     insert into outbox.hidden select id, seq, true from outbox.events where seq = any(seqs)
     on conflict (event_id) do update set erased = true;
     get diagnostics marked = row_count;
-    perform outbox.lock_lanes(exclusive => true), outbox.withdraw(array(
+    perform outbox.borrow_lanes(), outbox.withdraw(array(
         select d from unnest(outbox.deliveries_of(seqs)) d where d.subscription = any(own)
     ));
     delete from outbox.attempt_log where event_seq = any(seqs) and subscription = any(own);
@@ -66,7 +66,7 @@ declare
     own_notices bigint[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     own_notices := array(select seq from outbox.events
                          where seq in (select unnest(outbox.notices_about(seqs)))
                            and tenant is not null and not outbox.is_hidden(id));
@@ -86,7 +86,7 @@ begin
           where erased and event_seq > after_seq order by event_seq limit 1000) slice;
     pruned := 0;
     if seqs is not null then
-        perform outbox.lock_routing();
+        perform outbox.borrow_routing();
         pruned := outbox.delete_erased(seqs);
     end if;
     commit;

@@ -117,7 +117,7 @@ begin
     );
     last_seq := coalesce(from_seq - 1, 9223372036854775807);
     if exists (select from outbox.violations() where event_seq between first_seq and last_seq and subscription is not null) then
-        perform outbox.lock_lanes(exclusive => true);
+        perform outbox.borrow_lanes();
         mended := outbox.mend(array(
             select v from outbox.violations() v where event_seq between first_seq and last_seq and subscription is not null
         ));

@@ -23,6 +23,19 @@ end $$;
 create function outbox.try_lock_lanes() returns boolean language sql
 return pg_try_advisory_xact_lock_shared(1869968482, 2);
 
+-- For upkeep and operations. Everyone waits for the holder of these locks, so it waits only briefly
+-- for any other. Then it fails with lock_not_available, and its caller tries again later.
+create function outbox.borrow_routing() returns void language plpgsql as $$
+begin
+    perform outbox.lock_routing();
+    set local lock_timeout = '250ms';
+end $$;
+
+create function outbox.borrow_lanes() returns void language plpgsql as $$
+begin
+    perform outbox.borrow_routing(), outbox.lock_lanes(exclusive => true);
+end $$;
+
 -- Whatever takes those locks is a procedure that commits before it answers, so a frozen client
 -- holds no lock. This starts its transaction, whatever the session's default isolation.
 create procedure outbox.begin_read_committed() language plpgsql as $$

@@ -48,7 +48,7 @@ end $$;
 create procedure outbox.replay_dead(letters bigint[], inout done integer = null) language plpgsql as $$
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     done := outbox.requeue(outbox.dead_matches(letters));
     commit;
 end $$;
@@ -82,13 +82,20 @@ begin
     done := 0;
     while cardinality(seqs) > 0 loop
         call outbox.begin_read_committed();
-        perform outbox.lock_lanes(exclusive => true);
-        slice := outbox.match_events(array(
-            select seq from unnest(seqs) seq
-            where (select true from outbox.unrouted where event_seq = seq) is null order by seq
-        ), null, 'replay', target);
-        done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+        begin
+            perform outbox.borrow_lanes();
+            slice := outbox.match_events(array(
+                select seq from unnest(seqs) seq
+                where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+            ), null, 'replay', target);
+            done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+            seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
+        exception when lock_not_available then
+            if done = 0 then
+                raise;
+            end if;
+            perform pg_sleep(1); -- a caller that tried again would repeat what is done
+        end;
         commit;
-        seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
     end loop;
 end $$;

@@ -51,7 +51,7 @@ declare
     held outbox.delivery_key[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     with discarded as (
         update outbox.dead set discarded_at = now() where id = any(letters) and open
         returning event_seq, subscription
@@ -76,7 +76,7 @@ begin
     if not more then
         return;
     end if;
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     queued := array(select q from unnest(removed) number, outbox.queue_of(number) q limit 5000);
     letters := array(select id from outbox.dead where subscription = any(removed) and open limit 5000);
     perform outbox.withdraw(queued);

@@ -310,7 +310,7 @@ declare
     notices bigint[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     notices := outbox.notices_about(seqs);
     perform outbox.withdraw(outbox.deliveries_of(seqs || notices));
     delete from outbox.unrouted where event_seq = any(seqs || notices);
@@ -333,7 +333,7 @@ begin
     insert into outbox.hidden select id, seq, true from outbox.events where seq = any(seqs)
     on conflict (event_id) do update set erased = true;
     get diagnostics marked = row_count;
-    perform outbox.lock_lanes(exclusive => true), outbox.withdraw(array(
+    perform outbox.borrow_lanes(), outbox.withdraw(array(
         select d from unnest(outbox.deliveries_of(seqs)) d where d.subscription = any(own)
     ));
     delete from outbox.attempt_log where event_seq = any(seqs) and subscription = any(own);
@@ -355,7 +355,7 @@ declare
     own_notices bigint[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     own_notices := array(select seq from outbox.events
                          where seq in (select unnest(outbox.notices_about(seqs)))
                            and tenant is not null and not outbox.is_hidden(id));
@@ -374,7 +374,7 @@ begin
           where erased and event_seq > after_seq order by event_seq limit 1000) slice;
     pruned := 0;
     if seqs is not null then
-        perform outbox.lock_routing();
+        perform outbox.borrow_routing();
         pruned := outbox.delete_erased(seqs);
     end if;
     commit;
@@ -496,6 +496,17 @@ end $$;
 
 create or replace function outbox.try_lock_lanes() returns boolean language sql
 return pg_try_advisory_xact_lock_shared(1869968482, 2);
+
+create or replace function outbox.borrow_routing() returns void language plpgsql as $$
+begin
+    perform outbox.lock_routing();
+    set local lock_timeout = '250ms';
+end $$;
+
+create or replace function outbox.borrow_lanes() returns void language plpgsql as $$
+begin
+    perform outbox.borrow_routing(), outbox.lock_lanes(exclusive => true);
+end $$;
 
 create or replace procedure outbox.begin_read_committed() language plpgsql as $$
 begin
@@ -713,7 +724,7 @@ end $$;
 create or replace procedure outbox.replay_dead(letters bigint[], inout done integer = null) language plpgsql as $$
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     done := outbox.requeue(outbox.dead_matches(letters));
     commit;
 end $$;
@@ -727,14 +738,21 @@ begin
     done := 0;
     while cardinality(seqs) > 0 loop
         call outbox.begin_read_committed();
-        perform outbox.lock_lanes(exclusive => true);
-        slice := outbox.match_events(array(
-            select seq from unnest(seqs) seq
-            where (select true from outbox.unrouted where event_seq = seq) is null order by seq
-        ), null, 'replay', target);
-        done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+        begin
+            perform outbox.borrow_lanes();
+            slice := outbox.match_events(array(
+                select seq from unnest(seqs) seq
+                where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+            ), null, 'replay', target);
+            done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+            seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
+        exception when lock_not_available then
+            if done = 0 then
+                raise;
+            end if;
+            perform pg_sleep(1); -- a caller that tried again would repeat what is done
+        end;
         commit;
-        seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
     end loop;
 end $$;
 
@@ -1601,7 +1619,7 @@ declare
     held outbox.delivery_key[];
 begin
     call outbox.begin_read_committed();
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     with discarded as (
         update outbox.dead set discarded_at = now() where id = any(letters) and open
         returning event_seq, subscription
@@ -1625,7 +1643,7 @@ begin
     if not more then
         return;
     end if;
-    perform outbox.lock_lanes(exclusive => true);
+    perform outbox.borrow_lanes();
     queued := array(select q from unnest(removed) number, outbox.queue_of(number) q limit 5000);
     letters := array(select id from outbox.dead where subscription = any(removed) and open limit 5000);
     perform outbox.withdraw(queued);
@@ -1689,7 +1707,7 @@ begin
     );
     last_seq := coalesce(from_seq - 1, 9223372036854775807);
     if exists (select from outbox.violations() where event_seq between first_seq and last_seq and subscription is not null) then
-        perform outbox.lock_lanes(exclusive => true);
+        perform outbox.borrow_lanes();
         mended := outbox.mend(array(
             select v from outbox.violations() v where event_seq between first_seq and last_seq and subscription is not null
         ));
