@@ -65,7 +65,7 @@ begin
         after_seq := null;
         return;
     end if;
-    perform outbox.lock_routing();
+    perform outbox.borrow_routing();
     pruned := outbox.delete_events(outbox.finished(old, cutoff));
 end $$;
 
