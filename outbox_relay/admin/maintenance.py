@@ -46,7 +46,7 @@ def rekey(access: Access, progress: Progress | None) -> int:
     keyring, left = access.keyring, []
     with access.session() as session:
         sealing.register_keys(session.conn, keyring)
-        rows = sealing.read_secrets(session.conn, plain_only=False)
+        rows = sealing.read_secrets(session.conn)
         for done, row in enumerate(rows, 1):
             try:
                 if not sealing.reseal(session.conn, row, keyring):

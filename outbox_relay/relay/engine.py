@@ -39,7 +39,7 @@ from outbox_relay.relay.tasks import Tasks
 from outbox_relay.runtime.waiting import until_true
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.keyring import Keyring
-from outbox_relay.subscriptions.sealing import register_keys, seal_plain_rows
+from outbox_relay.subscriptions.sealing import register_keys
 from outbox_relay.telemetry.stats import Report, Stats
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,6 @@ class Engine:
     def _check_database(self, conn: psycopg.Connection[Any]) -> None:
         conn.execute(load_queries("relay")["require_full_view"])
         register_keys(conn, self._keyring)
-        seal_plain_rows(conn, self._keyring)
 
     async def serve(self, drain: bool) -> None:
         """With `drain`, it stops by itself once nothing is due."""
@@ -158,6 +157,7 @@ class Engine:
                 served = self._identity.abilities, self._backlog.suspended()
                 is_drained, *_ = await self._database.call("is_drained", *served)
                 if is_drained and not await self._auditor.audit():
+                    await self._housekeeper.seal_all()
                     self._stopping.set()
 
     async def _wind_down(self, polling: asyncio.Task[None]) -> None:

@@ -51,24 +51,39 @@ def open_row(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
     return opened
 
 
+def _sealed_columns(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
+    sealed = map_secrets(open_row(row, keyring), lambda text: keyring.seal(text, str(row["id"])))
+    return {name: sealed[name] for name in _COLUMNS}
+
+
 def reseal(conn: psycopg.Connection[Any], row: Mapping[str, Any], keyring: Keyring) -> bool:
     """Seals a row with the newest key. False if it has changed or is locked."""
-    sealed = map_secrets(open_row(row, keyring), lambda text: keyring.seal(text, str(row["id"])))
-    change = Jsonb({name: sealed[name] for name in _COLUMNS})
     query = with_columns(_SQL["store"], _COLUMNS)
-    return conn.execute(query, {**row, "row": change}).rowcount == 1
+    return conn.execute(query, {**row, "row": Jsonb(_sealed_columns(row, keyring))}).rowcount == 1
 
 
-def read_secrets(conn: psycopg.Connection[Any], *, plain_only: bool) -> list[dict[str, Any]]:
-    query = with_columns(_SQL["plain_rows" if plain_only else "all_rows"], _COLUMNS)
+def read_secrets(conn: psycopg.Connection[Any]) -> list[dict[str, Any]]:
+    query = with_columns(_SQL["all_rows"], _COLUMNS)
     return conn.cursor(row_factory=dict_row).execute(query).fetchall()
 
 
-def seal_plain_rows(conn: psycopg.Connection[Any], keyring: Keyring) -> None:
-    """Seals what was written in plain SQL."""
-    for row in read_secrets(conn, plain_only=True):
+def seal_plain_slice(
+    conn: psycopg.Connection[Any], keyring: Keyring, after: int
+) -> tuple[int | None, int]:
+    """Seals some of what plain SQL has written, from the subscription numbered `after` on.
+
+    Returns where to go on, or None at the end; and how many rows the table refused.
+    """
+    query = with_columns(_SQL["plain_rows"], _COLUMNS)
+    rows, changes = conn.cursor(row_factory=dict_row).execute(query, [after]).fetchall(), []
+    if not rows:
+        return None, 0
+    for row in rows:
         with suppress(CannotOpen, LookupError, TypeError):  # reported when it is next used
-            reseal(conn, row, keyring)
+            sealed = _sealed_columns(row, keyring)
+            changes.append({"id": str(row["id"]), "version": row["version"], "sealed": sealed})
+    ((refused,),) = conn.execute(_SQL["store_sealed"], [Jsonb(changes)])
+    return rows[-1]["number"], refused
 
 
 def register_keys(conn: psycopg.Connection[Any], keyring: Keyring) -> None:

@@ -43,7 +43,11 @@ call outbox.repair($1::bigint);
 select outbox.require_full_view();
 
 -- name: chores
-select exists (select from outbox.subscriptions where needs_sealing), exists (select from outbox.removals);
+select exists (select from outbox.subscriptions where needs_sealing), exists (select from outbox.removals),
+       exists (select from outbox.hastenings);
+
+-- name: hasten
+call outbox.hasten();
 
 -- name: clear_removed
 call outbox.clear_removed();
@@ -79,7 +83,7 @@ select outbox.ask_for_sweep();
 -- name: is_drained
 -- Not now(): that is fixed before the snapshot, and work routed in between would seem not yet due.
 select not exists (select from outbox.unrouted) and not exists (select from outbox.backfills)
-   and not exists (
+   and not exists (select from outbox.hastenings) and not exists (
     select from outbox.subscriptions s
     where s.active and s.needs <@ $1::text[] and s.number <> all($2::integer[])
       and (select min(due) from outbox.pending where subscription = s.number and due is not null) <= clock_timestamp()
@@ -103,21 +107,3 @@ select (select count(*) from outbox.pending where not held) + (select count(*) f
        count(*) filter (where auto_disabled_at is not null) as disabled,
        count(*) filter (where fault is not null) as faulty
 from outbox.subscriptions;
-
--- name: begin_handler
--- What the last handler has SET must not reach this one.
-set transaction isolation level read committed;
-reset role;
-reset all;
-set local idle_in_transaction_session_timeout = {milliseconds};
-set local statement_timeout = {milliseconds};
-declare outbox_guard cursor with hold for select outbox.refuse_commit();
-
--- name: finish_handler
--- One message, so the lock on the lanes is never held while waiting for the relay.
-close outbox_guard;
-select outbox.acknowledge({outcome});
-commit;
-
--- name: abort_handler
-rollback;

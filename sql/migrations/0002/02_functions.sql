@@ -425,19 +425,51 @@ create type outbox.filter_path as (tenant text collate "C", pattern text collate
 
 create type outbox.filter_pass as (place bigint, subscription integer, unreadable boolean);
 
-create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void
+create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void language plpgsql as $$
+begin
+    insert into outbox.hastenings (subscription, asked) values (target, asked);
+end $$;
+
+create or replace function outbox.hasten_some(request outbox.hastenings, most integer, out done integer, out reached timestamptz)
 language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
 declare
-    rows constant tid[] := array(
-        select ctid from outbox.pending
-        where subscription = target and due > now() and (attempts > 0 or alone) and lease is null
-          and (asked or not hastened)
-        for update skip locked
-    );
+    rows tid[];
 begin
-    update outbox.pending set due = clock_timestamp(), hastened = not asked where ctid = any(rows);
+    select array_agg(ctid), count(*), max(due) into rows, done, reached from (
+        select ctid, due from outbox.pending p
+        where subscription = request.subscription and due >= greatest(now(), request.reached)
+          and (attempts > 0 or alone) and lease is null and (request.asked or not hastened)
+          and (select true from outbox.attempt_log a
+               where a.event_seq = p.event_seq and a.subscription = p.subscription
+                 and a.finished_at > request.made_at limit 1) is null
+        order by due limit most for update skip locked
+    ) waiting;
+    update outbox.pending set due = clock_timestamp(), hastened = not request.asked where ctid = any(rows);
+end $$;
+
+create or replace procedure outbox.hasten(inout more boolean = null) language plpgsql as $$
+declare
+    most constant integer := 2000;
+    budget integer := most;
+    request tid;
+    slice record;
+begin
+    call outbox.begin_read_committed();
+    more := false;
+    foreach request in array array(select ctid from outbox.hastenings limit 500 for update skip locked) loop
+        more := true;
+        slice := outbox.hasten_some((select h from outbox.hastenings h where ctid = request), budget);
+        budget := budget - slice.done;
+        if budget = 0 then
+            update outbox.hastenings set reached = slice.reached where ctid = request;
+            exit;
+        end if;
+        delete from outbox.hastenings where ctid = request;
+    end loop;
+    perform outbox.ask_for_sweep() where budget < most;
+    commit;
 end $$;
 
 create or replace function outbox.fits_tenant(subscription_tenant text, event_tenant text) returns boolean
@@ -874,6 +906,28 @@ begin
     loop
         execute statement;
     end loop;
+end $$;
+
+create or replace function outbox.store_sealed(rows jsonb) returns integer language plpgsql as $$
+declare
+    columns constant text := (select string_agg(quote_ident(name), ', ') from jsonb_object_keys(rows -> 0 -> 'sealed') name);
+    given record;
+    before record;
+begin
+    for given in select * from jsonb_to_recordset(rows) r (id uuid, version integer, sealed jsonb) loop
+        select version, fault into before from outbox.subscriptions
+        where id = given.id and version = given.version and needs_sealing for no key update skip locked;
+        continue when not found;
+        execute 'update outbox.subscriptions set (' || columns || ') = (select ' || columns
+             || ' from jsonb_populate_record(null::outbox.subscriptions, $1)) where id = $2' using given.sealed, given.id;
+        update outbox.subscriptions set version = before.version, fault = before.fault where id = given.id;
+    end loop;
+    return 0;
+exception when check_violation then
+    if jsonb_array_length(rows) = 1 then
+        return 1;
+    end if;
+    return (select sum(outbox.store_sealed(jsonb_build_array(one))) from jsonb_array_elements(rows) one);
 end $$;
 
 create type outbox.outcome as (

@@ -5,6 +5,7 @@ from (values
     ('table', 'r'::"char", 'outbox.quiet_roles', 'outbox.routes'),
     ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.hidden', 'outbox.pending'),
+    ('table', 'r', 'outbox.hastenings', 'outbox.pending'),
     ('sequence', 's', 'outbox.subscription_numbers', 'outbox.positions')
 ) pairs (kind, code, new_name, old_name)
 join pg_class new on new.oid = new_name::regclass
