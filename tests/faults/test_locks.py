@@ -53,7 +53,7 @@ def test_a_handlers_deferred_constraint_holds_up_no_key(outbox, receiver):
     outbox.db.execute(TABLES)
     outbox.subscribe("handler:work", event_types="work", timeout="5m")
     outbox.subscribe(event_types="order.*")
-    outbox.start(relay_that_runs(ADD_CHILD))
+    outbox.start(relay_that_runs(ADD_CHILD), lease="5m")
     with holding(outbox, "select lock_parent()") as holder:
         outbox.emit(type="work", key="k")
         wait_until_it_blocks(outbox, holder)
