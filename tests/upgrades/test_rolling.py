@@ -119,4 +119,4 @@ def test_a_subscription_that_needs_a_newer_feature_is_left_alone(outbox, receive
     assert outbox.rows("select attempts, lease from outbox.pending") == [(0, None)]
     outbox.spawn()
     waiting = outbox.admin.events.story(event_id)["deliveries"][0]["waiting"]
-    assert waiting == "no running relay has what it needs: webhook, teleport"
+    assert waiting == "no running relay has webhook and teleport"

@@ -12,7 +12,7 @@ FIRST_LIMIT = 4
 _SMALL = 64  # below this it may grow fourfold in a round, and above it twofold
 _ENOUGH_FOR_A_CORE = 32  # so many keep this process busy, if answers are instant
 _CAREFUL_ROUNDS = 4  # of quick answers, after trouble, in which it grows by only an eighth
-_QUICK, _SLOW = 1.35, 1.7  # times the usual answer time
+_QUICK, _SLOW = 1.3, 1.6  # times the usual answer time
 _SATURATED = 0.85  # of a core; more requests would then only wait here
 _NOISE = 0.002  # seconds
 _FORGET_AFTER = 60  # idle seconds
@@ -130,7 +130,9 @@ class ConcurrencyLimit:
             self._quickest, self._quickest_count = mean, ended.count
         usual = self._usual() + _NOISE
         # An answer waits for up to three turns of our own loop, which is not the endpoint's fault.
-        theirs = mean - doubt - 3 * load.lag
+        ours = 3 * load.lag
+        theirs = mean - doubt - ours
+        is_relay_busy = load.busy > _SATURATED or ours > mean / 2
 
         if theirs > _SLOW * usual and self.limit > 2:
             self._shrink(int(self.limit * max(0.5, _QUICK * usual / theirs)), "slow answers")
@@ -139,7 +141,7 @@ class ConcurrencyLimit:
             self._change(self.limit, "finding its pace")
         elif not ended.was_full or now < self._calm_until:
             self._change(self.limit, self.reason)
-        elif load.busy > _SATURATED and self.limit >= _ENOUGH_FOR_A_CORE:
+        elif is_relay_busy and self.limit >= _ENOUGH_FOR_A_CORE:
             self._change(self.limit, "a busy relay")
         else:
             self._grow(theirs / usual, per_second=ended.crowd / max(mean, _NOISE))
