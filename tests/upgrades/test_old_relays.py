@@ -7,7 +7,7 @@ ADVICE = "this release needs 1; upgrade outbox-relay"
 
 
 def test_an_idle_one_says_which_side_to_upgrade(old, first_release):
-    # Its heartbeat gives the advice. A sweep that came first would fail as a busy relay's call does.
+    # Its heartbeat gives the advice. A sweep that came first would fail like a busy relay's call.
     relay = old.spawn(tick="1m", **first_release.variables)
     old.wait_until_asleep()
     old.admin.migrate()
