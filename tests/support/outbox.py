@@ -48,6 +48,10 @@ def data_of(requests):
     return [request.json["data"] for request in requests]
 
 
+def data_at(receiver, path):
+    return data_of(request for request in receiver.requests if request.path == path)
+
+
 async def hang(_):
     await asyncio.Event().wait()
 
