@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import IO, Any
 from uuid import UUID
 
 import psycopg
@@ -46,8 +46,8 @@ class Stage:
         self.secret = new_secret()
         self.failures_to_come, self.delay = 0, 0.0
         self.receiver = stack.enter_context(RecordingReceiver(self._receive))
-        self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        self.relays = [self._start_relay(stack) for _ in range(2)]
+        self._logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2)]  # noqa: SIM115
+        self.relays = [self._start_relay(stack, log) for log in self._logs]
         _wait_until(self._relays_are_up, "the relays to start")
 
     def place_order(self, order_id: int, commit: bool = True) -> UUID:
@@ -79,23 +79,24 @@ class Stage:
         await asyncio.sleep(self.delay)
         return 200
 
-    def _start_relay(self, stack: ExitStack) -> subprocess.Popen[bytes]:
+    def _start_relay(self, stack: ExitStack, log: IO[str]) -> subprocess.Popen[bytes]:
         environment = {f"OUTBOX_{name.upper()}": value for name, value in self._settings.items()}
         relay = subprocess.Popen(
             # -P, so that no file in the current directory stands in for a module.
             [sys.executable, "-P", "-m", "outbox_relay", "run"],
             env=dict(os.environ) | environment,
-            stderr=self._log,
+            stderr=log,
         )
         stack.callback(relay.wait)
         stack.callback(relay.kill)
         return relay
 
     def _relays_are_up(self) -> bool:
-        if any(relay.poll() is not None for relay in self.relays):
-            self._log.seek(0)
-            last_line = self._log.read().strip().rpartition("\n")[2]
-            raise OutboxError(f"a relay of the demo could not start: {last_line}")
+        for relay, log in zip(self.relays, self._logs, strict=True):
+            if relay.poll() is not None:
+                log.seek(0)
+                last_line = log.read().strip().rpartition("\n")[2]
+                raise OutboxError(f"a relay of the demo could not start: {last_line}")
         return len(self.admin.status()["relays"]) == len(self.relays)
 
 

@@ -12,7 +12,8 @@ create type outbox.health as (
     -- Of the last answer. Without a lease, it has been found to stand already.
     event_seq bigint,
     lease bigint,
-    seconds real
+    seconds real,
+    url text -- that asked for the hold, which counts for any version with that URL
 );
 
 -- The reports that would change something, and that come from the present version and lease.
@@ -22,8 +23,9 @@ as $$
 begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
-        where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
-                                               or h.gone is not null or h.hold > 0 or probe_at is not null)
+        where (select url = h.url or version = h.version and (
+                   h.failures > 0 or consecutive_failures > 0 or h.gone is not null or h.hold > 0 or probe_at is not null
+               )
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -78,10 +80,12 @@ declare
     s outbox.subscriptions;
     reason text;
 begin
-    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
+    select * into s from outbox.subscriptions where number = h.subscription and (version = h.version or url = h.url)
     for no key update skip locked;
     if not found then
         return false;
+    elsif s.version <> h.version then
+        select false, 0, null into h.succeeded, h.failures, h.gone;
     end if;
     if h.succeeded then
         if s.probe_at is not null then

@@ -40,7 +40,9 @@ left join (
 ) queue on queue.subscription = s.number
 left join (
     select key::integer as number, sum((value ->> 0)::integer)::integer as concurrency, max(value ->> 1) as reason
-    from outbox.live_relays, jsonb_each(paces) group by key
+    from outbox.live_relays r, jsonb_each(paces)
+    where not exists (select from outbox.throttles where subscription = key::integer and relay <> r.id and until > now())
+    group by key
 ) pace using (number)
 order by s.number;
 

@@ -130,6 +130,23 @@ def test_an_endpoint_that_has_become_slower_for_good_gets_its_requests_back():
     assert endpoint.limits[0].limit == 2048
 
 
+def test_fewer_requests_that_are_no_quicker_end_the_slowing_down():
+    endpoint = Simulation(lambda: 0.1 if endpoint.now < 105 else 2)
+    endpoint.limits[0].configure(32, TIMEOUT)
+    endpoint.run(15)
+    assert endpoint.run(10)[0] > 0.9 * 32 / 2
+
+
+@pytest.mark.parametrize(("wait", "is_lifted"), [(5, False), (50, False), (3600, True)])
+def test_one_retry_after_is_soon_forgotten(wait, is_lifted):
+    endpoint = Simulation(lambda: 0.1)
+    (limit,) = endpoint.limits
+    limit.refused(limit.start(endpoint.now, more_waiting=False), endpoint.now, wait)
+    endpoint.now += 3 if is_lifted else wait
+    endpoint.run(4)
+    assert limit.limit == 2048
+
+
 def test_an_endpoint_that_needs_most_of_its_time_out_still_gets_more():
     endpoint = Simulation(lambda: 7)
     endpoint.run(300)

@@ -104,9 +104,9 @@ def test_an_endpoint_that_starts_to_hang_leaves_room_and_gives_its_queue_back(ou
     outbox.subscribe("/turns", event_types="many")
     outbox.subscribe("/healthy", event_types="fine")
     outbox.emit_many(range(3000), "many")
-    outbox.start(total_timeout="5m")
+    outbox.start(total_timeout="5m", max_concurrent_per_host=32)
     try:
-        receiver.wait_for(320)
+        receiver.wait_for(301)
         outbox.emit_many(range(50), "fine")
         wait_until(lambda: sum(r.path == "/healthy" for r in receiver.requests) == 50)
         wait_until(lambda: outbox.count("outbox.pending where lease is not null") < 100)

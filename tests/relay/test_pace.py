@@ -90,6 +90,35 @@ def test_retry_after_holds_the_subscription_on_every_replica_until_an_operator_s
     outbox.wait_until_idle()
 
 
+@pytest.mark.parametrize("moves", [False, True])
+def test_an_edit_during_the_request_drops_its_retry_after_only_for_a_new_url(
+    outbox, receiver, moves
+):
+    gate = Gate()
+    receiver.respond = lambda request: gate(request) if request.path == "/" else 200
+    outbox.subscribe(name="shop")
+    outbox.start()
+    outbox.emit()
+    receiver.wait_for(1)
+    change = {"url": receiver.url + "/new"} if moves else {"timeout": "20s"}
+    outbox.admin.subscriptions.update("shop", **change)
+    gate.open(refusal(600))
+    wait_until(lambda: outbox.count("outbox.attempts where status = 429"))
+    shown = outbox.admin.subscriptions.show("shop")
+    assert (shown["held_until"] is None, shown["consecutive_failures"]) == (moves, 0)
+
+
+def test_status_counts_only_the_relay_that_serves_a_limited_subscription(outbox):
+    outbox.subscribe(name="shop", max_in_flight=8)
+    outbox.db.execute("""
+        insert into outbox.relays (id, host, pid, version, handlers, listening, paces)
+        select gen_random_uuid(), 'h', n, '0.2.0', '{}', true, '{"1": [8, "its ceiling"]}'
+        from generate_series(1, 3) n;
+        insert into outbox.throttles select 1, id, now() + '1 hour', '0' from outbox.relays limit 1
+    """)
+    assert outbox.admin.subscriptions.show("shop")["concurrency"] == 8
+
+
 def test_an_endpoint_that_serves_a_few_at_a_time_gets_nothing_inside_its_wait(outbox, receiver):
     busy, refused_at = set(), []
 

@@ -86,6 +86,16 @@ def test_however_many_hang_an_endpoint_that_answers_gets_a_slot():
     assert {owner for owner, _ in fill(slots)} == {"well"}
 
 
+@pytest.mark.parametrize("host", ["host", "another host"])
+def test_however_many_are_busy_an_untried_endpoint_gets_a_slot(host):
+    slots = Slots(per_host=2048, total=2048)
+    for number in range(16):
+        slots.join(SlotUser(number), "host", None, True)
+    assert len(fill(slots)) > 2000
+    slots.join(SlotUser("new"), host, None, False)
+    assert [owner for owner, _ in fill(slots)] == ["new"]
+
+
 @settings(max_examples=500)
 @given(st.lists(st.tuples(st.integers(0, 7), st.sampled_from(["join", "leave", "finish"]))))
 def test_no_order_of_steps_passes_a_limit_or_starves_an_idle_subscription(steps):
@@ -110,14 +120,26 @@ def test_no_order_of_steps_passes_a_limit_or_starves_an_idle_subscription(steps)
         slots.leave(user)
     for owner, host in running:
         slots.release(users[owner], host)
-    assert not slots._hosts
+    assert (slots._hosts, slots._total.doubtful) == ({}, 0)
 
 
-def test_a_batch_limit_halves_what_failed_and_slowly_tries_more():
+def successes_until_it_grows(limit):
+    size, count = limit.size, 0
+    while limit.size == size:
+        limit.note_success()
+        count += 1
+    return count
+
+
+def test_a_batch_limit_halves_what_failed_and_tries_more_ever_more_rarely():
     limit = BatchLimit(100)
     for size in (60, 100):
         limit.halve(size)
     assert limit.size == 30
-    for _ in range(199):
+    for patience in (4, 20, 100, 100):
+        assert (successes_until_it_grows(limit), limit.size) == (patience, 60)
+        limit.halve(60)
+    for _ in range(300):
         limit.note_success()
-    assert limit.size == 60
+    limit.halve(100)
+    assert (successes_until_it_grows(limit), limit.size) == (4, 100)

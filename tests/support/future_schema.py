@@ -1,9 +1,18 @@
 """A made-up migration to the next schema version, which only adds, so this release can use it."""
 
-from outbox_relay import migration_statements
+import re
 
+from tests.support.outbox import ROOT
+
+# A caller in PL/pgSQL must give every result a variable, so it changes with what it calls.
+_CALLS_WITH_RESULTS = r"(call outbox\.(?:poll|settle)\(.*)\);"
 _GROWING_TYPES = ("poll_request", "outcome")
-_GROWING_RESULTS = ("poll", "settle")
+_GROWING_RESULTS = ("poll", "settle", "settle_and_poll")
+_LOCK = """
+select outbox.lock_patiently(
+    '{outbox.events, outbox.pending, outbox.subscriptions, outbox.relays, outbox.migrations,
+      outbox.unrouted, outbox.routes, outbox.backfills}', clock_timestamp() + '1 minute'
+)"""
 _ROUTINES = """
 select proname, pg_get_functiondef(oid) from pg_proc
 where pronamespace = 'outbox'::regnamespace order by oid
@@ -16,15 +25,12 @@ from pg_attribute where attrelid = %s::regclass
 
 def migrate_to_next_version(conn):
     """Adds columns, fields and results, and replaces every routine, as a real migration does."""
-    *first_locks, producers_lock, tidy_up = [
-        statement for statement in migration_statements(1, 2) if "lock_patiently" in statement
-    ]
     with conn.transaction():
         (version,) = conn.execute("select version + 1 from outbox.installed()").fetchone()
         added = f"added_in_{version}"
         routines = conn.execute(_ROUTINES).fetchall()
-        for statement in first_locks:
-            conn.execute(statement)
+        conn.execute((ROOT / "sql/migrations/0002/00_locking.sql").read_text())
+        conn.execute(_LOCK)
         for table in ("pending", "subscriptions"):
             conn.execute(f"alter table outbox.{table} add {added} integer not null default 0")
         for name in _GROWING_TYPES:
@@ -36,9 +42,9 @@ def migrate_to_next_version(conn):
                 conn.execute(f"drop procedure outbox.{name}")
                 head, body = source.split(")\n LANGUAGE", 1)
                 source = f"{head}, inout {added} integer = 0) language{body}"
+            source = re.sub(_CALLS_WITH_RESULTS, rf"\1, {added});", source)
             conn.execute(source)
-        conn.execute(producers_lock)
-        conn.execute(tidy_up)
+        conn.execute("drop routine outbox.outwait, outbox.lock_patiently")
         conn.execute(
             "insert into outbox.migrations (version, oldest_release) values (%s, '0.2.0')",
             [version],

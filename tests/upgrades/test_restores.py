@@ -15,7 +15,7 @@ def test_a_database_from_schema_version_1_opens_and_delivers(blank, postgres, re
     psql(postgres, blank.url, dump.decode(), "-1")
     blank.ok("migrate")
     assert blank.count("outbox.deliveries where status = 'delivered'") == 1
-    blank.admin.subscriptions.update("shop", url=receiver.url, active=True)
+    blank.admin.subscriptions.update("shop", tenant="t", url=receiver.url, active=True)
     assert blank.admin.dead_letters.replay(all=True) == 1
     blank.emit("new", key="k", tenant="t")
     blank.deliver(retention="36500d")

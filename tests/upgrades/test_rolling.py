@@ -18,6 +18,8 @@ alter table outbox.pending add column weight integer not null default 1;
 drop routine outbox.outwait, outbox.lock_patiently;
 """
 NEW_RESULTS = (
+    (r"(call outbox\.settle\(.*)\);", r"\1, spare);"),
+    (r"(call outbox\.poll\(.*)\);", r"\1, spare);"),
     (r"(p\.due is null, p\.lost_leases[^)]*?)\s*\)\)", r"\1, p.weight))"),
     (r"(report := json_build_array\(.*)\);", r"\1, 'more');"),
     (r"(?s)(create type outbox.prospect as \(.*?)\n\);", r"\1\n, colour text);"),

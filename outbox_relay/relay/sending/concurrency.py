@@ -60,7 +60,9 @@ class ConcurrencyLimit:
         self._careful_rounds = 0
         self._trouble_ticket = 0  # requests from before this one belong to trouble already met
         self._refusals = 0  # in that trouble
-        self._calm_until = self._last_start = 0.0
+        self._holds = 0  # Retry-Afters since it last grew freely
+        self._held_until = self._calm_until = self._last_start = 0.0
+        self._before_shrinking = 0, 0.0  # the last round's limit and mean, if it was too slow
 
     def configure(self, ceiling: int, timeout: float) -> None:
         self._ceiling, self._timeout = ceiling, timeout
@@ -68,12 +70,14 @@ class ConcurrencyLimit:
 
     def start_afresh(self) -> None:
         self._quickest = self._fastest = math.inf
-        self._spread = self._careful_rounds = 0
+        self._spread = self._careful_rounds = self._holds = 0
+        self._held_until = self._calm_until = 0
         self._change(min(self.limit, FIRST_LIMIT), "finding its pace")
 
     def start(self, now: float, more_waiting: bool) -> int:
         """Returns the request's ticket."""
-        if now - self._last_start > _FORGET_AFTER and not self.in_flight:
+        is_hold_lifted = now < self._held_until - 1
+        if is_hold_lifted or (now - self._last_start > _FORGET_AFTER and not self.in_flight):
             self.start_afresh()
         self._last_start = now
         self.in_flight += 1
@@ -109,12 +113,15 @@ class ConcurrencyLimit:
         if ticket >= self._trouble_ticket:
             self._trouble_ticket, self._refusals = self._tickets, 0
             self.limit = min(self.limit, self.in_flight)
+            self._holds += bool(retry_after)
         self.in_flight -= 1
         self._refusals += 1
         self._shrink(self.limit - 1, "refusals")
         if retry_after:
-            # Each try at more costs a whole wait, so tries must be rare.
-            self._calm_until = now + retry_after + min(10 * retry_after, 600)
+            # Each try at more that is refused costs a whole wait, so tries become rarer.
+            self._held_until = now + retry_after
+            calm = min(4 ** min(self._holds, 5) / 2, 10 * retry_after)
+            self._calm_until = self._held_until + calm
         elif self._refusals > self.limit / 20:  # fewer may be stray errors
             self._calm_until = max(self._calm_until, now + 3 * self.answer_seconds)
 
@@ -133,12 +140,16 @@ class ConcurrencyLimit:
         ours = 3 * load.lag
         theirs = mean - doubt - ours
         is_relay_busy = load.busy > _SATURATED or ours > mean / 2
+        (last_limit, last_mean), self._before_shrinking = self._before_shrinking, (0, 0.0)
+        was_in_vain = self.limit <= 0.6 * last_limit and abs(mean - last_mean) < 0.1 * last_mean
+        was_in_vain &= mean < self._timeout / 4  # or else other senders may have filled its queue
 
-        if theirs > _SLOW * usual and self.limit > 2:
+        if theirs > _SLOW * usual and self.limit > 2 and not was_in_vain:
+            self._before_shrinking = self.limit, mean
             self._shrink(int(self.limit * max(0.5, _QUICK * usual / theirs)), "slow answers")
         elif theirs > _SLOW * usual:  # it is this slow even with no queue
-            self._quickest, self._quickest_count = mean, ended.count
-            self._change(self.limit, "finding its pace")
+            self._quickest, self._quickest_count, self._careful_rounds = mean, ended.count, 0
+            self._change(last_limit if was_in_vain else self.limit, "finding its pace")
         elif not ended.was_full or now < self._calm_until:
             self._change(self.limit, self.reason)
         elif is_relay_busy and self.limit >= _ENOUGH_FOR_A_CORE:
@@ -149,6 +160,8 @@ class ConcurrencyLimit:
     def _grow(self, slowdown: float, per_second: float) -> None:
         is_quick = slowdown <= _QUICK
         self._careful_rounds = max(0, self._careful_rounds - 1) if is_quick else _CAREFUL_ROUNDS
+        if not self._careful_rounds:
+            self._holds = 0
         careful = self.limit + max(1, self.limit // 8)
         wanted = careful if self._careful_rounds else self.limit * (4 if self.limit < _SMALL else 2)
         # Even if every added request only queued, it should be answered in half of the time-out.

@@ -80,7 +80,7 @@ class Sender:
         now, is_current = monotonic(), queue.loaded is loaded
         attempt = Attempt(loaded.subscription, batch, result, trace, now - started, now)
         self._conclude(queue, attempt, is_current)
-        return attempt if is_current else None
+        return attempt if is_current or result.hold_seconds else None  # an edit ends no hold
 
     def _conclude(self, queue: SubscriptionQueue, attempt: Attempt, is_current: bool) -> None:
         result, batch = attempt.result, attempt.batch

@@ -17,6 +17,7 @@ class SlotUser(Generic[T]):
     host_limit: int | None = None
     is_answering: bool = False  # or else it may be hanging
     used: int = 0
+    doubtful_in: list["Pool"] = field(default_factory=list)  # slots taken while not answering
     waiting_in: _Turns | None = None
 
 
@@ -27,6 +28,7 @@ class Pool:
     name: str
     limit: int
     used: int = 0
+    doubtful: int = 0  # of those, taken by endpoints that may be hanging
     # Those that it has turned away, by `_rank`.
     refused: tuple[_Turns, ...] = field(default_factory=lambda: tuple(OrderedDict() for _ in "123"))
 
@@ -35,10 +37,11 @@ class Pool:
         if user.is_answering:
             # One alone gets four fifths; a second, four fifths of the rest; never the last.
             return user.used <= 4 * (free - 1)
-        # An endpoint that may be hanging gets a first slot unless they are nearly all taken, and
-        # more only while three quarters are free.
+        # An endpoint that may be hanging gets a first slot unless its like have nearly all of them,
+        # and more only while three quarters are free.
         if not user.used:
-            return free > self.limit // 16
+            kept = self.limit // 16
+            return free > min(1, kept) and self.doubtful < self.limit - kept
         return free > 1 and self.used < max(2, self.limit // 4)
 
 
@@ -80,6 +83,10 @@ class Slots(Generic[T]):
                 host.used += 1
                 self._total.used += 1
                 user.used += 1
+                if not user.is_answering:
+                    user.doubtful_in.append(host)
+                    host.doubtful += 1
+                    self._total.doubtful += 1
                 self._ready.move_to_end(user)
                 return user.owner, host
         return None
@@ -92,6 +99,10 @@ class Slots(Generic[T]):
         user.used -= 1
         host.used -= 1
         self._total.used -= 1
+        if host in user.doubtful_in:
+            user.doubtful_in.remove(host)
+            host.doubtful -= 1
+            self._total.doubtful -= 1
         if user.waiting_in is not None:
             self._move(user, self._ready)
         self._call_back(self._total)

@@ -18,6 +18,7 @@ class Health(Struct, gc=False):
     event_seq: int = 0
     lease: int | None = None
     seconds: float = 0
+    url: str | None = None  # that asked for the hold
     troubled: bool = False  # it has failed, even if it has succeeded since
 
 
@@ -38,7 +39,8 @@ class HealthReports:
             health.several_failed |= health.failures > 0 and health.event_seq != first.event_seq
             health.failures += 1
             health.troubled = True
-            health.hold = max(health.hold, result.hold_seconds)
+            if result.hold_seconds > health.hold:
+                health.hold, health.url = result.hold_seconds, attempt.subscription.settings["url"]
             if result.verdict == "gone":
                 health.gone = result.summary or result.error
         else:

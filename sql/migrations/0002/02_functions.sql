@@ -56,7 +56,8 @@ create type outbox.health as (
     hold double precision, -- seconds for which it wants nothing
     event_seq bigint,
     lease bigint,
-    seconds real
+    seconds real,
+    url text -- that asked for the hold, which counts for any version with that URL
 );
 
 create or replace function outbox.without_failures(s outbox.subscriptions) returns outbox.subscriptions
@@ -1514,8 +1515,9 @@ as $$
 begin
     return array(
         select h from json_populate_recordset(null::outbox.health, reports) h
-        where (select version = h.version and (h.failures > 0 or consecutive_failures > 0
-                                               or h.gone is not null or h.hold > 0 or probe_at is not null)
+        where (select url = h.url or version = h.version and (
+                   h.failures > 0 or consecutive_failures > 0 or h.gone is not null or h.hold > 0 or probe_at is not null
+               )
                from outbox.subscriptions where number = h.subscription)
           and (h.lease is null or (select lease = h.lease from outbox.pending
                                    where event_seq = h.event_seq and subscription = h.subscription))
@@ -1554,10 +1556,12 @@ declare
     s outbox.subscriptions;
     reason text;
 begin
-    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
+    select * into s from outbox.subscriptions where number = h.subscription and (version = h.version or url = h.url)
     for no key update skip locked;
     if not found then
         return false;
+    elsif s.version <> h.version then
+        select false, 0, null into h.succeeded, h.failures, h.gone;
     end if;
     if h.succeeded then
         if s.probe_at is not null then
