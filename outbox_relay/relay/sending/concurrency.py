@@ -132,7 +132,8 @@ class ConcurrencyLimit:
         mean = self.answer_seconds = ended.total / ended.count
         spread = math.sqrt(max(0, ended.squares / ended.count - mean * mean))
         self._spread = max(spread, 0.9 * self._spread)
-        self._fastest, doubt = min(self._fastest, mean), self._doubt(ended.count)
+        self._fastest = min(self._fastest, mean)
+        doubt = 2 * self._spread / math.sqrt(ended.count)
         if mean + doubt < self._usual():
             self._quickest, self._quickest_count = mean, ended.count
         usual = self._usual() + _NOISE
@@ -177,10 +178,9 @@ class ConcurrencyLimit:
 
     def _usual(self) -> float:
         """The most that the quickest round's mean could be, had it not been lucky."""
-        return self._quickest + self._doubt(self._quickest_count)
-
-    def _doubt(self, count: int) -> float:
-        return 2 * self._spread / math.sqrt(count)
+        # A queue spreads answer times by itself, since some requests wait one turn more.
+        own_spread = max(0, self._spread - self._quickest / 2)
+        return self._quickest + 2 * own_spread / math.sqrt(self._quickest_count)
 
     def _shrink(self, limit: int, reason: Reason) -> None:
         self._careful_rounds = _CAREFUL_ROUNDS
