@@ -83,8 +83,9 @@ def _try_to_give_its_backlog_away(stage, consumer):
     (event_id,) = stage.emit(tenant, (consumer.types or [PLACED])[0], [None])
     unrouted = f"outbox.unrouted join outbox.events on seq = event_seq where id = '{event_id}'"
     stage.wait_until(lambda: not stage.outbox.count(unrouted))
+    subscriptions = stage.outbox.admin.subscriptions
     try:
-        stage.outbox.admin.subscriptions.update(consumer.name, tenant="stranger")
+        subscriptions.update(subscriptions.show(consumer.name)["id"], tenant="stranger")
     except InvalidInput as refusal:
         if "its new tenant may not see" in str(refusal):
             return
