@@ -128,7 +128,6 @@ GROUPS = {
             "relay": drain,
             "HTTPS": partial(d.secure, mutual=False),
             "mTLS": partial(d.secure, mutual=True),
-            "a 50 ms receiver": partial(drain, count=2000, path="/50ms"),
             "20 KB payloads": partial(drain, count=10_000, size=20_000),
             "256 KB payloads": partial(drain, count=1000, size=256_000),
             "chunks of 256 KB": d.chunks,
