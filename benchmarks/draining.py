@@ -66,6 +66,8 @@ def bare(rig):
 
 def beside_idle(rig):
     rig.subscribe_many(10_000, "'idle.' || n")
+    with rig.relay("--drain") as sealing:  # of the secrets that plain SQL has left
+        sealing.wait()
     return drain(rig)
 
 

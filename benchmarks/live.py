@@ -62,6 +62,7 @@ def beside_hanging(rig):
     rig.subscribe("/hang", event_types="stuck")
     rig.fill(rig.scaled(500_000), event_type="'stuck'")
     with running(rig, "relay", "/timed"):
+        wait_until(lambda: not rig.value("select exists (select from outbox.unrouted)"))
         return percentiles(send_timed(rig, "relay", rig.scaled(200), 0.08))
 
 

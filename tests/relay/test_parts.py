@@ -1,5 +1,6 @@
-"""The relay's small objects, which need neither Postgres nor a clock."""
+"""The relay's small objects, which need no Postgres."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from outbox_relay.destinations.contract import Result
 from outbox_relay.relay.claiming.cursor import ClaimCursor
+from outbox_relay.relay.sending.admission import Admission
 from outbox_relay.relay.sending.batch_limit import BatchLimit
 from outbox_relay.relay.sending.circuit import Circuit
 from outbox_relay.relay.sending.rate_limit import RateLimit
@@ -143,3 +145,24 @@ def test_a_batch_limit_halves_what_failed_and_tries_more_ever_more_rarely():
         limit.note_success()
     limit.halve(100)
     assert (successes_until_it_grows(limit), limit.size) == (4, 100)
+
+
+async def test_admission_stops_growing_while_answers_pile_up_and_never_for_hanging_requests():
+    turned = asyncio.Event()
+    admission = Admission(turned.set)
+
+    async def turn(answers):
+        """How the number of requests in flight changes, if there is always more to send."""
+        ended = [admission.note_answer() for _ in range(answers)].count(False)
+        started = max(0, admission.room)
+        for _ in range(started):
+            admission.note_start()
+        admission.await_turn()
+        await turned.wait()
+        turned.clear()
+        return started - ended
+
+    assert all([await turn(answers=0) > 0 for _ in range(20)])
+    assert [await turn(answers=30) for _ in range(30)][-1] == 0
+    assert [await turn(answers=200) for _ in range(10)][-1] < 0
+    assert [await turn(answers=0) for _ in range(20)][-1] > 0

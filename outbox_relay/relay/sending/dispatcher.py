@@ -6,6 +6,7 @@ from time import monotonic
 
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.claiming.backlog import Backlog
+from outbox_relay.relay.sending.admission import Admission
 from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.loop_load import LoopLoad
 from outbox_relay.relay.sending.queues import Queues
@@ -27,7 +28,7 @@ class Dispatcher:
         self._slots: Slots[SubscriptionQueue] = Slots(
             settings.max_concurrent_per_host, settings.max_concurrent_deliveries
         )
-        self._load = LoopLoad()
+        self._load, self._admission = LoopLoad(), Admission(self._start_requests)
         self._in_flight: dict[asyncio.Task[None], list[Delivery]] = {}
         self._timers: dict[SubscriptionQueue, asyncio.TimerHandle] = {}  # of rate limits
         self._closed = False
@@ -97,9 +98,12 @@ class Dispatcher:
             self._backlog.note_room(queue.number)
 
     def _start_requests(self) -> None:
-        while request := self._next_request():
+        while self._admission.room > 0 and (request := self._next_request()):
+            self._admission.note_start()
             # With no batch yet: a task cancelled before its first step would never free its slot.
             self._in_flight[self._tasks.start(self._keep_sending(request))] = []
+        if self._slots.has_ready:
+            self._admission.await_turn()
 
     def _next_request(self) -> Request | None:
         if not (slot := self._slots.acquire()):
@@ -131,15 +135,19 @@ class Dispatcher:
                     attempt = await self._sender.send(queue, loaded, batch)
                 finally:
                     queue.end_request(ticket, attempt, self._load)
+                    may_go_on = self._admission.note_answer()
                     # A handler can swallow a cancellation.
-                    is_cancelled = task.cancelling()
-                    keeps_slot = not is_cancelled and self._may_keep_slot(queue, host, loaded)
+                    must_end = task.cancelling() or not may_go_on
+                    keeps_slot = not must_end and self._may_keep_slot(queue, host, loaded)
                     if not keeps_slot:
                         self._slots.release(queue.slot_user, host)
                         self._line_up(queue)
                 if keeps_slot:
                     request = self._take(queue, host, loaded)
-                elif is_cancelled:
+                    concurrency = queue.concurrency
+                    if queue.slot_user.waiting_in or concurrency.in_flight < concurrency.limit:
+                        self._line_up(queue)
+                elif must_end:
                     break
                 elif request := self._next_request():
                     self._start_requests()
@@ -150,5 +158,5 @@ class Dispatcher:
         self, queue: SubscriptionQueue, host: Pool, loaded: LoadedSubscription
     ) -> bool:
         """The usual case under load, which skips the sharing out of slots."""
-        is_free = not (self._closed or self._slots.is_contended(host) or queue.slot_user.waiting_in)
+        is_free = not (self._closed or self._slots.is_contended(queue.slot_user, host))
         return is_free and queue.may_replace_request(loaded)

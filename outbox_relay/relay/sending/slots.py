@@ -91,9 +91,14 @@ class Slots(Generic[T]):
                 return user.owner, host
         return None
 
-    def is_contended(self, host: Pool) -> bool:
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def is_contended(self, user: SlotUser[T], host: Pool) -> bool:
         """Whether anybody else waits. If not, a slot's user may as well keep it."""
-        return any(host.refused) or any(self._total.refused)
+        others_ready = len(self._ready) > (user.waiting_in is self._ready)
+        return others_ready or any(host.refused) or any(self._total.refused)
 
     def release(self, user: SlotUser[T], host: Pool) -> None:
         user.used -= 1

@@ -118,11 +118,11 @@ class SubscriptionQueue:
         return self._rate_limit.wait(now)
 
     def may_replace_request(self, loaded: LoadedSubscription) -> bool:
-        """Whether one request, and no more, can take the place of the one that has just ended."""
+        """Whether another request can take the place of the one that has just ended."""
         return (
             self.loaded is loaded
             and self.is_answering
-            and self.concurrency.in_flight + 1 == self.concurrency.limit
+            and self.concurrency.in_flight < self.concurrency.limit
             and not (self._circuit.is_tripped or self._rate_limit.is_set)
             and bool(self.waiting)
         )
