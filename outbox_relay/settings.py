@@ -91,6 +91,7 @@ class Settings(BaseSettings):
     total_timeout: Wait = timedelta(seconds=10)
     max_concurrent_per_host: Count = 2048
     max_concurrent_deliveries: Count = 4096
+    handler_connections: Count = 10
     failure_threshold: Count = 10
     disable_after: Duration = timedelta(days=3)
     payload_size_cap: Count = 262_144

@@ -4,11 +4,12 @@ import os
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from sqlalchemy import make_url
-from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from outbox_relay import Relay, emit_in_tx
+from outbox_relay import Event, Relay, emit_in_tx
 
 url = make_url(os.environ["OUTBOX_DATABASE_URL"]).set(drivername="postgresql+psycopg")
 engine = create_async_engine(url)
@@ -27,9 +28,15 @@ class Order(Base):
     packed: Mapped[bool] = mapped_column(default=False)
 
 
-@relay.handler("pack")
-async def pack(conn, event):
-    await conn.execute("update orders set packed = true where id = %s", [event.payload["id"]])
+class OrderPlaced(BaseModel):
+    id: int
+    item: str
+
+
+@relay.handler("pack", types=["order.placed"], session=sessions)
+async def pack(session: AsyncSession, event: Event[OrderPlaced]):
+    order = await session.get_one(Order, event.payload.id)
+    order.packed = True
 
 
 @asynccontextmanager
@@ -49,5 +56,5 @@ async def place_order(item: str):
     async with sessions.begin() as session:
         session.add(order := Order(item=item))
         await session.flush()
-        await emit_in_tx(session, "order.placed", {"id": order.id, "item": item}, key=order.id)
+        await emit_in_tx(session, "order.placed", OrderPlaced(id=order.id, item=item), key=order.id)
         return {"id": order.id}

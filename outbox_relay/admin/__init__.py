@@ -22,13 +22,23 @@ class Admin:
     """Takes `Settings`, or their fields as keywords. With `tenant`, sees only that tenant.
 
     Each call blocks, and uses a connection of its own, so one `Admin` serves many threads.
+    With `connection`, calls run in the transaction that is open on that, and follow its commit.
     """
 
+    _access_kind = Access
+
     def __init__(
-        self, settings: Settings | None = None, *, tenant: Label = _ALL, **overrides: Any
+        self,
+        settings: Settings | None = None,
+        *,
+        tenant: Label = _ALL,
+        connection: object = None,
+        **overrides: Any,
     ) -> None:
+        if connection is not None and settings is None:
+            overrides.setdefault("database_url", "")  # it is never used
         self.settings = resolve_settings(settings, overrides)
-        self._access = Access(self.settings)
+        self._access = self._access_kind(self.settings, connection)
         if tenant is not _ALL:
             self._access.narrow_to(tenant)
         self.subscriptions = (Subscriptions if tenant is _ALL else TenantSubscriptions)(

@@ -1,7 +1,8 @@
 """Connections for the operations, with the tenant that they are confined to."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
@@ -9,13 +10,14 @@ from uuid import UUID
 
 import psycopg
 from psycopg.errors import LockNotAvailable
-from psycopg.rows import dict_row
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random
 
 from outbox_relay.db.blockers import lasting_holders
 from outbox_relay.db.connections import connect, describe
+from outbox_relay.db.executor import Executor
 from outbox_relay.db.queries import load_queries
-from outbox_relay.db.schema import installed_schema
+from outbox_relay.db.schema import schema_through
+from outbox_relay.drivers.borrowing import borrowed, require_blocking
 from outbox_relay.errors import InvalidInput, NotFound, OutboxError
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.keyring import Keyring
@@ -31,33 +33,46 @@ PATIENCE_SECONDS = 60  # with a lock that an operation keeps giving way to
 
 
 class Session:
-    def __init__(self, conn: psycopg.Connection[Any], scope: str | None) -> None:
-        self.conn, self._scope = conn, scope
+    """On a connection of its own, or else in an application's transaction."""
+
+    def __init__(
+        self, executor: Executor, own: psycopg.Connection[Any] | None, scope: str | None
+    ) -> None:
+        self.executor, self._own, self._scope = executor, own, scope
+        self.transaction = executor.transaction
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self._own is None
+
+    @property
+    def conn(self) -> psycopg.Connection[Any]:
+        assert self._own, "see Access.require_own_connection"
+        return self._own
 
     def as_tenant(self, tenant: str) -> "Session":
         """A narrower view; never a wider one."""
         if self._scope not in (None, tenant):
             raise InvalidInput("a tenant cannot act for another")
-        return Session(self.conn, tenant)
+        return Session(self.executor, self._own, tenant)
 
     def rows(self, query: Any, **parameters: Any) -> list[Any]:
         """Dicts, which the caller knows as one of the types in records.py."""
-        cursor = self.conn.cursor(row_factory=dict_row)
-        # In binary, results do not depend on settings such as IntervalStyle and DateStyle.
-        cursor.execute(query, parameters | {"scope": self._scope}, binary=True)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        return self.executor.rows(query, **parameters | {"scope": self._scope})
 
     def row(self, query: Any, **parameters: Any) -> Any:
         return self.rows(query, **parameters)[0]
 
     def call(self, name: str, *parameters: Any) -> Sequence[Any]:
         """One of the statements that are shared with the relay."""
-        cursor = psycopg.RawCursor(self.conn)
-        query = load_queries("relay")[name]
-        return self.patiently(lambda: cursor.execute(query, parameters, binary=True)).fetchall()
+        query = re.sub(r"\$(\d+)", r"%(p\1)s", load_queries("relay")[name])
+        named = {f"p{place}": value for place, value in enumerate(parameters, 1)}
+        return [[*row.values()] for row in self.patiently(partial(self.rows, query, **named))]
 
     def patiently(self, work: Callable[[], T]) -> T:
         """For a procedure that gives way to other locks while it holds one of the outbox's."""
+        if self.is_borrowed:
+            return work()
         retrying = Retrying(
             retry=retry_if_exception_type(LockNotAvailable),
             wait=wait_random(1, 2),
@@ -105,18 +120,40 @@ class Session:
         counted = self.row(queries["count"], **parameters)
         after = seen = done = 0
         while members := self.row(queries["slice"], **parameters, **counted, after=after)["slice"]:
-            apply = partial(self.row, queries[action], **parameters, slice=members)
-            done += self.patiently(apply)["done"]
+            done += self.apply(queries, action, members, **parameters)
             after, seen = members[-1], seen + len(members)
             if progress:
                 progress(seen, counted["total"])
         return done
 
+    def apply(
+        self, queries: dict[str, str], action: str, members: list[int], **parameters: Any
+    ) -> int:
+        """An application's transaction must not hold the queue's locks, so it leaves an errand."""
+        if self.is_borrowed:
+            errand = {"number": None, "new_ids": None, **parameters, "operation": action}
+            query = load_queries("borrowing")["add_errand"]
+            return int(self.row(query, **errand, slice=members)["done"])
+        done = 0
+        while members:
+            result = self.patiently(partial(self.row, queries[action], **parameters, slice=members))
+            done, members = done + result["done"], result.get("rest")
+        return done
+
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, tx: object = None) -> None:
+        if tx is not None:
+            require_blocking(tx)
+        self.settings, self._tx = settings, tx
         self.scope: str | None = None
+
+    def open_transaction(self) -> object:
+        """The application's, if the next operation is to run in that."""
+        return self._tx
+
+    def database_url(self) -> str:
+        return self.settings.database_url
 
     def narrow_to(self, tenant: Label) -> None:
         self.scope = label_text("tenant", tenant)
@@ -127,25 +164,35 @@ class Access:
         if self.scope is not None:
             raise InvalidInput(f"{operation} is not available to one tenant")
 
+    def require_own_connection(self, operation: str) -> None:
+        self.require_all_tenants(operation)
+        if self.open_transaction() is not None:
+            raise InvalidInput(f"{operation} cannot run inside an application's transaction")
+
     @cached_property
     def keyring(self) -> Keyring:
         return Keyring(self.settings.encryption_keys())
 
     @contextmanager
     def session(self, check_schema: bool = True) -> Iterator[Session]:
-        with connect(self.settings.database_url) as conn:
-            if check_schema:
-                installed_schema(conn).require_usable()
-            try:
-                yield Session(conn, self.scope)
-            except psycopg.errors.UniqueViolation as error:
-                if error.diag.constraint_name != "subscriptions_name":
-                    raise
-                raise InvalidInput("a subscription with that name already exists") from None
-            except (psycopg.errors.CheckViolation, psycopg.DataError) as error:
-                raise InvalidInput(describe(error)) from None
-            except UnicodeEncodeError:
-                raise InvalidInput("the input holds text that is not valid UTF-8") from None
+        try:
+            with ExitStack() as stack:
+                if (tx := self.open_transaction()) is None:
+                    conn = stack.enter_context(connect(self.database_url()))
+                    session = Session(Executor(conn), conn, self.scope)
+                else:
+                    session = Session(stack.enter_context(borrowed(tx)), None, self.scope)
+                if check_schema:
+                    schema_through(session.executor).require_usable()
+                yield session
+        except psycopg.errors.UniqueViolation as error:
+            if "subscriptions_name" not in describe(error):
+                raise
+            raise InvalidInput("a subscription with that name already exists") from None
+        except (psycopg.errors.CheckViolation, psycopg.DataError) as error:
+            raise InvalidInput(describe(error)) from None
+        except UnicodeEncodeError:
+            raise InvalidInput("the input holds text that is not valid UTF-8") from None
 
 
 def with_selection(job: str) -> dict[str, str]:

@@ -68,7 +68,7 @@ class DeadLetters:
         **filters: Unpack[Filters],
     ) -> int:
         """Queues them again with fresh attempts, and returns how many."""
-        return self._apply("replay", ids, all, dry_run, progress, filters)
+        return self._apply("replay_dead", ids, all, dry_run, progress, filters)
 
     def discard(
         self,
@@ -80,7 +80,7 @@ class DeadLetters:
         **filters: Unpack[Filters],
     ) -> int:
         """Gives up on them, which frees the keys that they hold. Returns how many."""
-        return self._apply("discard", ids, all, dry_run, progress, filters)
+        return self._apply("discard_dead", ids, all, dry_run, progress, filters)
 
     def _apply(
         self,
@@ -96,7 +96,7 @@ class DeadLetters:
             raise NeedsConsent(problem, "all", "choose every one")
         with self._access.session() as session:
             selection = _selection(session, ids, **filters)
-            if action == "replay" and ids is None and not filters.get("error_code"):
+            if action == "replay_dead" and ids is None and not filters.get("error_code"):
                 # No filter has judged these, so they may not be meant for their subscription.
                 selection["except_code"] = UNREADABLE_PAYLOAD
             total = int(session.row(_SQL["count"], **selection)["total"])

@@ -34,7 +34,7 @@ Problems = Iterator[tuple[str, str]]  # what is wrong, and how to mend it
 
 
 def examine(access: Access, long_transaction: timedelta) -> list[Finding]:
-    access.require_all_tenants("doctor")
+    access.require_own_connection("doctor")
     try:
         with access.session(check_schema=False) as session:
             stalls = list(find_stalls(session))

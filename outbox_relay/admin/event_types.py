@@ -1,7 +1,6 @@
 """The catalogue: the event types that tenants may see and subscribe to."""
 
 import builtins
-from functools import partial
 from typing import Any
 
 from psycopg.types.json import Json
@@ -57,7 +56,7 @@ class EventTypes:
         self._access.require_all_tenants("unpublish")
         name = label_text("name", name).strip()
         with self._access.session() as session:
-            with session.conn.transaction():
+            with session.transaction():
                 if not session.rows(_SQL["unpublish"], name=name):
                     wider = session.row(_SQL["covering"], name=name)["name"]
                     hint = f"; it is published as part of {wider!r}" if wider else ""
@@ -88,11 +87,11 @@ def _named(subscriptions: list[SubscriptionName]) -> str:
 
 
 def _discard_unpublished(session: Session) -> None:
-    session.rows(_SQL["wait_for_routing"])  # a pass that began earlier may still add deliveries
-    next_seq = None
-    while (next_seq := session.call("repair", next_seq)[0][0]) is not None:
-        pass
+    if not session.is_borrowed:  # or else relays do this, once it has committed
+        session.rows(_SQL["wait_for_routing"])  # a pass that began earlier may still add deliveries
+        next_seq = None
+        while (next_seq := session.call("repair", next_seq)[0][0]) is not None:
+            pass
     letters = [row["id"] for row in session.rows(_SQL["unpublished_letters"])]
-    discard = load_queries("dead_letters")["discard"]
     for start in range(0, len(letters), 1000):
-        session.patiently(partial(session.rows, discard, slice=letters[start : start + 1000]))
+        session.apply(load_queries("dead_letters"), "discard_dead", letters[start : start + 1000])

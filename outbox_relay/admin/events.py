@@ -20,6 +20,7 @@ from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
 from outbox_relay.values.labels import Label, label_text
 
 _SQL = with_selection("events")
+_WHY_NONE = "it was never committed, or it was cancelled, pruned or erased"
 
 
 class Events:
@@ -50,8 +51,7 @@ class Events:
             found = _search(session, str(reference), page_size(limit), None, broad=False)
             if not found:
                 raise NotFound(
-                    f"no event has the id, key or idempotency key {str(reference)!r}: "
-                    "it was never committed, or it was pruned or erased"
+                    f"no event has the id, key or idempotency key {str(reference)!r}: {_WHY_NONE}"
                 )
             return [_story(session, event) for event in found]
 
@@ -61,7 +61,7 @@ class Events:
             with self._access.session() as session:
                 for event in _search(session, None, 1, None, broad=False, only_id=wanted):
                     return _story(session, event)
-        raise NotFound(f"no event has the id {str(event_id)!r}")
+        raise NotFound(f"no event has the id {str(event_id)!r}: {_WHY_NONE}")
 
     def replay(
         self,
@@ -93,7 +93,7 @@ class Events:
             if dry_run:
                 return int(session.row(_SQL["count"], **selection)["total"])
             return session.work_through(
-                _SQL, "replay", progress, **selection, number=number, new_ids=new_ids
+                _SQL, "replay_events", progress, **selection, number=number, new_ids=new_ids
             )
 
     def erase(
@@ -178,6 +178,7 @@ def _story(session: Session, event: Event) -> Story:
         **event,
         "note": _note(event["status"], details[0]),
         "payload": details[0]["payload"],
+        "metadata": details[0]["metadata"],
         "deliveries": [d | {"history": attempts.get(d["subscription_id"], [])} for d in deliveries],
     }
 

@@ -11,13 +11,13 @@ from outbox_relay.subscriptions.keyring import CannotOpen
 
 
 def migrate(access: Access, inbox_only: bool) -> int:
-    access.require_all_tenants("migrate")
+    access.require_own_connection("migrate")
     with access.session(check_schema=False) as session:
         return schema.migrate(session.conn, inbox_only=inbox_only)
 
 
 def prune(access: Access, older_than: timedelta, progress: Progress | None) -> int:
-    access.require_all_tenants("prune")
+    access.require_own_connection("prune")
     total = 0
     with access.session() as session:
         for job, arguments in (("prune_erased", []), ("prune", [older_than])):
@@ -31,7 +31,7 @@ def prune(access: Access, older_than: timedelta, progress: Progress | None) -> i
 
 
 def prune_inbox(access: Access, older_than: timedelta, progress: Progress | None) -> int:
-    access.require_all_tenants("prune")
+    access.require_own_connection("prune")
     query, total = load_queries("health")["prune_inbox"], 0
     with access.session(check_schema=False) as session:
         while pruned := session.conn.execute(query, {"older_than": older_than}).rowcount:
@@ -42,10 +42,10 @@ def prune_inbox(access: Access, older_than: timedelta, progress: Progress | None
 
 
 def rekey(access: Access, progress: Progress | None) -> int:
-    access.require_all_tenants("rekey")
+    access.require_own_connection("rekey")
     keyring, left = access.keyring, []
     with access.session() as session:
-        sealing.register_keys(session.conn, keyring)
+        sealing.register_keys(session.executor, keyring)
         rows = sealing.read_secrets(session.conn)
         for done, row in enumerate(rows, 1):
             try:

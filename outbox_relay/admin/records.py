@@ -95,6 +95,7 @@ class Event(TypedDict):
 class Story(Event):
     note: str | None
     payload: str  # the stored JSON text, unchanged
+    metadata: dict[str, str] | None  # never shown to a tenant
     deliveries: list[Delivery]
 
 

@@ -180,7 +180,7 @@ class Subscriptions:
 
     @contextmanager
     def _writing(self, session: Session) -> Iterator[None]:
-        with session.conn.transaction():
+        with session.transaction():
             yield
 
     def _seal(self, session: Session, row: Row, owner: object) -> Row:
@@ -190,7 +190,7 @@ class Subscriptions:
             raise InvalidInput("url has its credentials hidden; write them out, or leave them out")
         sealed = map_secrets(row, lambda text: self._access.keyring.seal(text, str(owner)))
         if sealed != row:
-            register_keys(session.conn, self._access.keyring)
+            register_keys(session.executor, self._access.keyring)
         return sealed
 
 

@@ -24,7 +24,7 @@ from outbox_relay.values.jsonable import from_json
 def load_rows(access: Access, session: Session, numbers: list[int]) -> list[Row]:
     """Subscriptions as the relay reads them."""
     found = session.call("subscriptions", numbers, *subscription_defaults(access.settings))
-    return [from_json(text) for _, text in found]
+    return [from_json(bytes(text)) for _, text in found]
 
 
 def send_test_request(access: Access, session: Session, number: int) -> TestResult:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
 
 import click
 
@@ -40,24 +40,34 @@ def cli() -> None:
     """
 
 
-def main() -> None:
+class Failure(Exception):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+def execute(arguments: Sequence[str] | None, name: str, app: str | None = None) -> int:
+    """`app` names a `Relay` as MODULE:RELAY, whose settings and handlers the commands then use."""
     try:
-        sys.exit(cli.main(prog_name="outbox-relay", standalone_mode=False))
+        return int(cli.main(arguments, prog_name=name, standalone_mode=False, obj=app) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
-        sys.exit(2)
+        return 2
     except click.UsageError as error:
-        _fail(error.format_message(), 2)
+        raise Failure(error.format_message(), 2) from None
     except click.Abort:
-        _fail("interrupted", 130)
+        raise Failure("interrupted", 130) from None
     except BrokenPipeError:
         os._exit(141)
     except Exception as error:
         if not (message := explain(error)):
             raise
-        _fail(message, 1)
+        raise Failure(message, 1) from None
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"error: {printable(message)}", err=True)
-    sys.exit(status)
+def main() -> None:
+    try:
+        sys.exit(execute(None, "outbox-relay"))
+    except Failure as failure:
+        click.echo(f"error: {failure}", err=True)
+        sys.exit(failure.status)

@@ -24,6 +24,7 @@ class _Written(msgspec.Struct, forbid_unknown_fields=True):
     tenant: str | int | None = None
     idempotency_key: str | int | None = None
     deliver_at: str | None = None
+    metadata: dict[str, str] | None = None
 
 
 def read_events(file: IO[bytes], event_type: str | None, labels: dict[str, Any]) -> list[NewEvent]:
@@ -43,7 +44,7 @@ def read_events(file: IO[bytes], event_type: str | None, labels: dict[str, Any])
 
 def emit_all(settings: Settings, events: list[NewEvent], progress: Progress) -> list[UUID]:
     ids: list[UUID] = []
-    with Access(settings).session() as session, session.conn.transaction():
+    with Access(settings).session() as session, session.transaction():
         for batch in _slices(events):
             ids += emit_many_in_tx(session.conn, batch)
             progress(len(ids), len(events))

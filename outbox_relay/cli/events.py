@@ -29,6 +29,12 @@ def time_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--since", metavar="TIME", help=_TIME_HELP)(command)
 
 
+def _pairs(_: object, __: object, given: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in given):
+        raise click.BadParameter("write it as NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in given)
+
+
 @click.command()
 @click.argument("type", required=False)
 @click.argument("payload", required=False)
@@ -39,6 +45,9 @@ def time_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--tenant")
 @click.option("--idempotency-key")
 @click.option("--deliver-at", metavar="TIME", help="Such as 2027-01-31T09:00Z.")
+@click.option(
+    "--metadata", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Repeatable."
+)
 @json_option
 def emit(
     type: str | None, payload: str | None, file: IO[bytes] | None, as_json: bool, **labels: Any
@@ -49,11 +58,10 @@ def emit(
     {"type": …, "payload": …, "key": …}, or an array of them.
     """
     from outbox_relay.cli.event_input import emit_all, read_events
-    from outbox_relay.settings import Settings
 
     if payload is not None and file:
         raise click.UsageError("give a PAYLOAD or --file, not both")
-    settings = Settings()
+    settings = admin().settings
     if payload not in (None, "-"):
         file = io.BytesIO(os.fsencode(payload or ""))
     elif not file and sys.stdin.isatty():

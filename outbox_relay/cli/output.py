@@ -1,5 +1,6 @@
 """Tables for people, JSON for scripts, and progress on long work."""
 
+import pkgutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +33,8 @@ _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 def admin() -> "Admin":
     from outbox_relay.admin import Admin
 
-    return Admin()
+    app = click.get_current_context().obj
+    return Admin(pkgutil.resolve_name(app).settings if app else None)
 
 
 def show(value: Any, as_json: bool, for_people: Callable[[Any], None] | str) -> None:

@@ -17,7 +17,7 @@ def run(workers: int, drain: bool, app: str | None, log_level: str) -> None:
     """Deliver events, until SIGTERM or Ctrl-C."""
     from outbox_relay.relay.workers import Job, run_here, supervise
 
-    job = Job(app, drain, log_level)
+    job = Job(app or click.get_current_context().obj, drain, log_level)
     if workers == 1:
         run_here(job)
     else:

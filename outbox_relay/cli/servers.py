@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager
 import click
 from aiohttp import web
 
+from outbox_relay.cli import output
 from outbox_relay.cli.output import say
 from outbox_relay.errors import InvalidSignature
 from outbox_relay.receiver.verification import verify
@@ -51,12 +52,11 @@ def serve_listener(address: str, given_secret: str | None, status: int, as_json:
 
 
 def serve_console(address: str) -> None:
-    from outbox_relay.admin import Admin
     from outbox_relay.web import console_app
     from outbox_relay.web.server import serve_asgi
 
     configure_logging("info")
-    admin = Admin()
+    admin = output.admin()
     admin.settings.encryption_keys()
     admin.subscriptions.list(limit=1)  # fails now, and clearly, if the database is not right
     token = admin.settings.admin_token or secrets.token_urlsafe(24)

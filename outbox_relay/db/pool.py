@@ -31,7 +31,6 @@ class Pool:
         min_size: int,
         max_size: int,
         kind: type[Connection],
-        autocommit: bool,
         watcher: Watcher | None,
     ) -> None:
         self._watcher = watcher
@@ -40,7 +39,7 @@ class Pool:
         self._overdue_at = -float("inf")
         self._pool: AsyncConnectionPool[Connection] = AsyncConnectionPool(
             url,
-            kwargs=connection_options(url) | {"autocommit": autocommit},
+            kwargs=connection_options(url),
             connection_class=self._noting_refusals(kind),
             min_size=min_size,
             max_size=max_size,
@@ -126,9 +125,8 @@ class Pools:
         min_size: int,
         max_size: int,
         kind: type[Connection] = psycopg.AsyncConnection,
-        autocommit: bool = True,
     ) -> Pool:
-        self._pools.append(Pool(self._url, min_size, max_size, kind, autocommit, self._watcher))
+        self._pools.append(Pool(self._url, min_size, max_size, kind, self._watcher))
         return self._pools[-1]
 
     async def __aenter__(self) -> None:

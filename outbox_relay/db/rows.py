@@ -12,6 +12,7 @@ Verdict = Literal[
     # These spend no attempt.
     "split",  # its batch failed, so from now on it goes alone
     "regrouped",  # its batch failed, and it joins another
+    "later",  # its handler has asked for that
     "released",  # it was not sent
 ]
 
@@ -44,6 +45,8 @@ class ClaimedRow(Struct, array_like=True, gc=False):
     unreadable: bool  # its subscription's filter could not read it
     follows: bool  # it is not its key's head, so it may only go in one batch with that
     lost_leases: int  # in a row, with no outcome
+    handled: bool = False  # its handler has committed, and only settling is left
+    metadata: str | None = None  # JSON
 
 
 class ClaimRequest(Struct, gc=False):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import errors
-from psycopg.rows import tuple_row
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_random
 
+from outbox_relay.db.executor import Executor
 from outbox_relay.db.queries import SQL_DIRECTORY, load_queries, strip_comments
 from outbox_relay.errors import InvalidInput, OutboxError
 from outbox_relay.version import VERSION
@@ -48,11 +48,14 @@ def _numbers(release: str) -> list[int]:
 
 
 def installed_schema(conn: psycopg.Connection[Any]) -> Installed:
-    cursor = conn.cursor(row_factory=tuple_row)
-    ((has_table, has_function),) = cursor.execute(_SQL["traces"])
-    if not has_function:
-        return Installed(int(has_table))
-    return Installed(*cursor.execute(_SQL["installed"]).fetchall()[0])
+    return schema_through(Executor(conn))
+
+
+def schema_through(executor: Executor) -> Installed:
+    traces = executor.row(_SQL["traces"])
+    if not traces["has_function"]:
+        return Installed(int(traces["has_table"]))
+    return Installed(**executor.row(_SQL["installed"]))
 
 
 def migration_statements(from_version: int = 0, to_version: int = SCHEMA_VERSION) -> list[str]:
@@ -95,7 +98,9 @@ def _giving_way(statements: list[str]) -> list[str]:
     stop=stop_after_delay(120),
     reraise=True,
 )
-def migrate(conn: psycopg.Connection[Any], *, inbox_only: bool = False) -> int:
+def migrate(
+    conn: psycopg.Connection[Any], *, inbox_only: bool = False, to_version: int = SCHEMA_VERSION
+) -> int:
     """Brings the schema up to date, and returns the version that it found."""
     with conn.transaction():
         conn.execute(_SQL["begin_migration"])
@@ -106,7 +111,7 @@ def migrate(conn: psycopg.Connection[Any], *, inbox_only: bool = False) -> int:
             found.require_usable()
             statements = []
         else:
-            statements = migration_statements(found.version)
+            statements = migration_statements(found.version, max(found.version, to_version))
         # An upgrade is one message, or producers would wait for a round trip to each statement.
         for message in [";\n".join(statements)] if found.version else statements:
             conn.execute(message)

@@ -21,6 +21,10 @@ class Destinations:
     async def open(self, subscription: Subscription) -> Destination:
         return await self._kinds[subscription.kind].open(subscription)
 
+    async def check(self) -> None:
+        for kind in self._kinds.values():
+            await kind.check()
+
     async def aclose(self) -> None:
         for kind in self._kinds.values():
             await kind.aclose()

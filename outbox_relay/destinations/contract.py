@@ -1,7 +1,7 @@
 """What the relay and its destinations agree on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanKind
 
 from outbox_relay.db.pool import Pools
 from outbox_relay.db.rows import ClaimedRow, Trace
+from outbox_relay.handlers.definition import Handler
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.loading import Subscription
 
@@ -26,6 +27,11 @@ class Delivery(ClaimedRow, gc=False):
     deadline: float = 0  # no request for it may be under way after this
     prepared: Any = None  # the destination's own, and dropped with the payload
 
+    @property
+    def is_suspect(self) -> bool:
+        """Of killing relays. As in `outbox.lease`."""
+        return self.lost_leases >= 2
+
     def __repr__(self) -> str:
         return f"<Delivery {self.id}>"
 
@@ -37,6 +43,7 @@ class Result(Struct, frozen=True, gc=False):
         "done",
         "more",  # a chunk has arrived, and the delivery has others to send
         "postponed",  # nothing was tried, so no attempt is spent
+        "later",  # the destination wants it after `retry_after`, and no attempt is spent
         "retry",
         "overloaded",  # retry, and the destination wants fewer requests
         "too large",  # retry, and a smaller batch may do
@@ -52,7 +59,12 @@ class Result(Struct, frozen=True, gc=False):
     refused: bool = False  # the destination turned it away without looking at its events
     timed_out: bool = False
     tls_reason: str | None = None
-    settled: bool = False  # the destination has recorded the outcome itself
+    blames_event: bool = False  # and so says nothing against the destination
+
+    @property
+    def is_failure(self) -> bool:
+        """Of the destination: it counts towards opening the circuit."""
+        return self.error_code is not None and not self.blames_event
 
     @property
     def hold_seconds(self) -> float:
@@ -69,6 +81,7 @@ class Destination(ABC):
 
     host: str  # destinations with the same host share its slots
     host_slots: int | None = None  # the most that host can have, whatever the settings say
+    is_alone_on_host = False  # for certain, so none of its slots is kept for others
     span_kind = SpanKind.CLIENT
 
     @abstractmethod
@@ -96,7 +109,7 @@ class Resources:
 
     settings: Settings
     pools: Pools
-    handlers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    handlers: Mapping[str, Handler] = field(default_factory=dict)
     sockets: int = 64  # the most to keep open between requests
 
 
@@ -123,6 +136,9 @@ class Kind(ABC):
     @abstractmethod
     async def open(self, subscription: Subscription) -> Destination:
         """Raises an `OutboxError` that names the cause if the subscription cannot be used."""
+
+    async def check(self) -> None:  # noqa: B027
+        """Before the relay starts. Raises an `OutboxError` if it must not."""
 
     async def aclose(self) -> None:  # noqa: B027
         """Lets go of its connections."""

@@ -17,12 +17,20 @@ _PACKAGES = ("psycopg", "sqlalchemy", "django", "asyncpg", "psycopg2")
 
 
 def run_in_tx(tx: Any, call: Call[T]) -> T | Coroutine[Any, Any, T]:
-    adapter = _adapter_for(tx.__class__)  # unlike type(), this sees through a monitoring proxy
-    run, is_async = adapter(tx)
-    if is_async:
+    run, is_awaited = _adapter_for(tx.__class__).bind(tx)  # type() would see a monitoring proxy
+    if is_awaited:
         return _run_async(run, call, _AwaitCheck(call.name))
     with call.scope() as parameters:
         return call.convert(_as_text(run(call.statement, parameters)))
+
+
+def is_async(tx: Any) -> bool:
+    return _adapter_for(tx.__class__).bind(tx)[1]
+
+
+def driver_connection(tx: Any) -> Any:
+    """The psycopg, psycopg2 or asyncpg connection on which a statement for `tx` has just run."""
+    return _adapter_for(tx.__class__).unwrap(tx)
 
 
 async def _run_async(run: Callable[..., Awaitable[str]], call: Call[T], check: "_AwaitCheck") -> T:
@@ -55,6 +63,6 @@ class _AwaitCheck:
 def _adapter_for(kind: type) -> Adapter:
     for base in kind.__mro__:
         if (package := base.__module__.partition(".")[0]) in _PACKAGES:
-            adapter: Adapter = import_module(f"{__name__}.{package}").bind
+            adapter: Adapter = import_module(f"{__name__}.{package}")
             return adapter
     raise unsupported(kind)

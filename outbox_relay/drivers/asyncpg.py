@@ -11,6 +11,10 @@ def bind(tx: Any) -> Binding:
     return partial(_run, tx), True
 
 
+def unwrap(tx: Any) -> Any:
+    return tx
+
+
 async def _run(conn: Any, statement: Statement, parameters: Parameters) -> Any:
     if not conn.is_in_transaction():
         raise contract.not_in_transaction("use `async with conn.transaction():`")

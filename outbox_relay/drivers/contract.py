@@ -1,8 +1,8 @@
 """What the adapters and their callers agree on. Parameters and results are all text."""
 
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -27,10 +27,24 @@ class Call(Generic[T]):
     scope: Callable[[], AbstractContextManager[Parameters]]  # entered around the statement
     convert: Callable[[str], T]
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        statement: Statement,
+        parameters: Iterable[str | None],
+        convert: Callable[[str], T],
+    ) -> "Call[T]":
+        return cls(name, statement, lambda: nullcontext(tuple(parameters)), convert)
 
-# An adapter turns a `tx` into a function that runs a statement, and says if that is awaited.
+
+# A function that runs a statement on a `tx`, and whether that is awaited.
 Binding: TypeAlias = tuple[Callable[[Statement, Parameters], Any], bool]
-Adapter: TypeAlias = Callable[[Any], Binding]
+
+
+class Adapter(Protocol):
+    def bind(self, tx: Any) -> Binding: ...
+    def unwrap(self, tx: Any) -> Any: ...
 
 
 class _AsyncContext(Protocol):

@@ -11,6 +11,10 @@ def bind(tx: Any) -> Binding:
     return partial(_run, tx), False
 
 
+def unwrap(tx: Any) -> Any:
+    return tx.connection
+
+
 def _run(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     if connection.get_autocommit():
         raise contract.not_in_transaction("use `transaction.atomic()` or ATOMIC_REQUESTS")

@@ -10,12 +10,16 @@ from outbox_relay.drivers.contract import Binding, Parameters, Statement
 
 
 def bind(tx: Any) -> Binding:
-    conn = getattr(tx, "connection", None)  # a connection's own is itself
+    conn = unwrap(tx)
     if isinstance(conn, psycopg.Connection):
         return partial(_run, conn), False
     if isinstance(conn, psycopg.AsyncConnection):
         return partial(_run_async, conn), True
     raise contract.unsupported(tx.__class__)
+
+
+def unwrap(tx: Any) -> Any:
+    return getattr(tx, "connection", None)  # a connection's own is itself
 
 
 # A cursor of our own leaves the caller's results and row factory alone. Nothing is prepared,

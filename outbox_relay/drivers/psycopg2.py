@@ -11,10 +11,14 @@ _NOTHING = load_queries("in_tx")["nothing"]
 
 
 def bind(tx: Any) -> Binding:
-    conn = tx.connection if isinstance(tx, extensions.cursor) else tx
+    conn = unwrap(tx)
     if not isinstance(conn, extensions.connection):
         raise contract.unsupported(tx.__class__)
     return partial(_run, conn), False
+
+
+def unwrap(tx: Any) -> Any:
+    return tx.connection if isinstance(tx, extensions.cursor) else tx
 
 
 def _run(conn: Any, statement: Statement, parameters: Parameters) -> Any:

@@ -1,7 +1,7 @@
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, MetaData, Table, update
+from sqlalchemy import Connection, Engine, MetaData, Table, update
 from sqlalchemy.exc import InvalidRequestError, UnboundExecutionError
 from sqlalchemy.orm import Session
 
@@ -13,9 +13,7 @@ _A_WRITE = update(Table("events", MetaData(), schema="outbox"))
 
 
 def bind(tx: Any) -> Binding:
-    # Scoped and async kinds are known by their methods, since importing the latter needs greenlet.
-    if hasattr(tx, "session_factory"):
-        tx = tx.registry()
+    tx = _unscoped(tx)
     if isinstance(tx, Connection | Session):
         return partial(_run, tx), False
     if hasattr(tx, "run_sync"):
@@ -23,8 +21,44 @@ def bind(tx: Any) -> Binding:
     raise contract.unsupported(tx.__class__)
 
 
+def unwrap(tx: Any) -> Any:
+    return connection_of(tx).connection.driver_connection
+
+
+def connection_of(tx: Any) -> Connection:
+    """The one that `tx` writes through."""
+    tx = _unscoped(tx)
+    tx = getattr(tx, "sync_session", None) or getattr(tx, "sync_connection", None) or tx
+    if isinstance(tx, Connection):
+        return tx
+    conn: Connection = tx.connection(bind_arguments={"bind": write_bind(tx)})
+    return conn
+
+
+def write_bind(session: Session) -> Engine | Connection:
+    try:
+        return session.get_bind(clause=_A_WRITE)
+    except UnboundExecutionError:
+        # SQLAlchemy 2.0 keeps `binds` under a private name.
+        binds = vars(session).get("_Session__binds") or getattr(session, "binds", {})
+        engines: set[Engine] = set(binds.values())
+        if not engines:
+            raise
+    if len(engines) > 1:
+        raise TypeError(
+            f"the session is bound to {len(engines)} engines. As tx, pass the connection to the "
+            'outbox\'s database: session.connection(bind_arguments={"mapper": YourModel})'
+        )
+    return engines.pop()
+
+
+def _unscoped(tx: Any) -> Any:
+    # Scoped and async kinds are known by their methods, since importing the latter needs greenlet.
+    return tx.registry() if hasattr(tx, "session_factory") else tx
+
+
 def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
-    conn = tx if isinstance(tx, Connection) else _write_connection(tx)
+    conn = connection_of(tx)
     if getattr(conn.connection.dbapi_connection, "autocommit", False):
         raise contract.not_in_transaction("use an isolation_level other than AUTOCOMMIT")
     if conn is not tx and tx.autoflush:
@@ -39,22 +73,6 @@ def _run(tx: Any, statement: Statement, parameters: Parameters) -> Any:
         return conn.exec_driver_sql(sql, parameters).scalar_one()
     finally:
         driver.prepare_threshold = threshold
-
-
-def _write_connection(session: Session) -> Connection:
-    try:
-        return session.connection(bind_arguments={"clause": _A_WRITE})
-    except UnboundExecutionError:
-        # SQLAlchemy 2.0 keeps `binds` under a private name.
-        binds = vars(session).get("_Session__binds") or getattr(session, "binds", {})
-        if not (engines := set(binds.values())):
-            raise
-    if len(engines) > 1:
-        raise TypeError(
-            f"the session is bound to {len(engines)} engines. As tx, pass the connection to the "
-            'outbox\'s database: session.connection(bind_arguments={"mapper": YourModel})'
-        )
-    return session.connection(bind_arguments={"bind": engines.pop()})
 
 
 def _flush(session: Session) -> None:

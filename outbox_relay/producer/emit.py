@@ -1,7 +1,7 @@
 """`emit_in_tx` and `emit_many_in_tx`: check the events, then send one statement."""
 
 import json
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, overload
@@ -11,12 +11,11 @@ from outbox_relay.db.queries import load_queries
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
 from outbox_relay.errors import InvalidEvent
-from outbox_relay.producer.new_event import COLUMNS, NewEvent, to_columns
+from outbox_relay.producer.new_event import COLUMNS, NewEvent, metadata_text, to_columns
 from outbox_relay.producer.tracing import traced
 from outbox_relay.values.labels import Label
 
-_EMIT = Statement(load_queries("in_tx")["emit"])
-_EMIT_MANY = Statement(load_queries("in_tx")["emit_many"])
+_SQL = {name: Statement(text) for name, text in load_queries("in_tx").items()}
 _MOST_BATCH_BYTES = 256 * 1024 * 1024  # well within the gigabyte that Postgres allows a value
 _TOO_MANY = "the events come to over 256 MiB; split them between several calls"
 
@@ -31,6 +30,7 @@ def emit_in_tx(
     tenant: Label | None = None,
     idempotency_key: Label | None = None,
     deliver_at: datetime | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> Coroutine[Any, Any, UUID]: ...
 @overload
 def emit_in_tx(
@@ -42,6 +42,7 @@ def emit_in_tx(
     tenant: Label | None = None,
     idempotency_key: Label | None = None,
     deliver_at: datetime | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> UUID: ...
 def emit_in_tx(
     tx: object,
@@ -52,6 +53,7 @@ def emit_in_tx(
     tenant: Label | None = None,
     idempotency_key: Label | None = None,
     deliver_at: datetime | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> UUID | Coroutine[Any, Any, UUID]:
     """Adds an event to the transaction open on `tx`, and returns its id. Await it if `tx` is async.
 
@@ -59,7 +61,10 @@ def emit_in_tx(
     are delivered in order. A repeated `idempotency_key` returns the first event's id.
     """
     columns = to_columns(type, payload, key, tenant, idempotency_key, deliver_at)
-    return run_in_tx(tx, Call("emit_in_tx", _EMIT, partial(traced, columns, type, 1), UUID))
+    statement = _SQL["emit"]
+    if notes := metadata_text(metadata):
+        statement, columns = _SQL["emit_with_metadata"], (*columns, notes)
+    return run_in_tx(tx, Call("emit_in_tx", statement, partial(traced, columns, type, 1), UUID))
 
 
 @overload
@@ -73,7 +78,7 @@ def emit_many_in_tx(
     rows, size = [], 0
     for place, event in enumerate(events):
         rows.append(row := _to_row(place, event))
-        size += len(row["payload"])
+        size += len(row["payload"]) + len(row.get("metadata", ""))
         if size > _MOST_BATCH_BYTES:  # before the rest fill the memory
             raise InvalidEvent(_TOO_MANY)
     document = json.dumps(rows, ensure_ascii=False, check_circular=False)
@@ -81,7 +86,9 @@ def emit_many_in_tx(
         raise InvalidEvent(_TOO_MANY)
     types = {row["type"] for row in rows}
     scope = partial(traced, (document,), types.pop() if len(types) == 1 else None, len(rows))
-    return run_in_tx(tx, Call("emit_many_in_tx", _EMIT_MANY, scope, _to_ids))
+    has_metadata = any("metadata" in row for row in rows)
+    statement = _SQL["emit_many_with_metadata" if has_metadata else "emit_many"]
+    return run_in_tx(tx, Call("emit_many_in_tx", statement, scope, _to_ids))
 
 
 def _to_row(place: int, event: NewEvent) -> dict[str, str]:

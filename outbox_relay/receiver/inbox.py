@@ -1,7 +1,6 @@
 """`receive_in_tx`: turns at-least-once delivery into exactly-once effects."""
 
 from collections.abc import Coroutine
-from contextlib import nullcontext
 from typing import Any, overload
 
 from outbox_relay.db.queries import load_queries
@@ -26,5 +25,4 @@ def receive_in_tx(tx: object, consumer: str, message_id: Label) -> bool | Corout
         label_text("consumer", consumer),
         label_text("message_id", message_id),
     )
-    call = Call("receive_in_tx", _RECEIVE, lambda: nullcontext(parameters), lambda n: n == "1")
-    return run_in_tx(tx, call)
+    return run_in_tx(tx, Call.of("receive_in_tx", _RECEIVE, parameters, lambda n: n == "1"))

@@ -1,17 +1,25 @@
 """The relay. An event goes through claiming/, sending/ and settling/; engine.py wires them."""
 
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+import asyncio
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from outbox_relay.destinations.handler import Handler
+from outbox_relay.db.connections import connect
+from outbox_relay.db.executor import Executor
+from outbox_relay.db.schema import installed_schema
 from outbox_relay.errors import InvalidInput, OutboxError
-from outbox_relay.relay.supervisor import Supervisor
+from outbox_relay.handlers.declaring import declare
+from outbox_relay.handlers.definition import Handler, check_name, read_declaration
 from outbox_relay.settings import Settings, resolve_settings
+from outbox_relay.subscriptions.model import DeclaredSettings
 from outbox_relay.telemetry.stats import Report, Stats
 
-H = TypeVar("H", bound=Handler)
+if TYPE_CHECKING:
+    from outbox_relay.relay.supervisor import Supervisor
+
+H = TypeVar("H", bound=Callable[..., object])
 
 
 class Relay:
@@ -29,27 +37,57 @@ class Relay:
     def settings(self) -> Settings:
         return resolve_settings(self._settings, self._overrides)
 
-    def with_settings(self, **overrides: Any) -> "Relay":
+    @property
+    def handlers(self) -> Mapping[str, Handler]:
+        return MappingProxyType(self._handlers)
+
+    def with_settings(self, **overrides: Any) -> Self:
         """A relay with the same handlers, and some settings changed."""
-        changed = Relay(self._settings, **self._overrides | overrides)
-        changed._handlers = dict(self._handlers)
+        changed = copy.copy(self)
+        changed._overrides = self._overrides | overrides
+        changed._handlers, changed._supervisor = dict(self._handlers), None
         return changed
 
-    def handler(self, name: str) -> Callable[[H], H]:
-        """Registers `async def handle(conn, event)` for subscriptions to `handler:NAME`."""
-        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
-            raise InvalidInput('name the handler with A-Za-z0-9_.-, as in @relay.handler("ship")')
+    def handler(
+        self,
+        name: str,
+        *,
+        types: str | Sequence[str] | None = None,
+        session: Callable[..., object] | None = None,
+        transactional: bool = True,
+        **columns: Unpack[DeclaredSettings],
+    ) -> Callable[[H], H]:
+        """Registers a `def` or `async def` of `(conn, event)` for subscriptions to `handler:NAME`.
+
+        `types` and `columns` declare its subscription. With a sessionmaker as `session` it gets a
+        session, with `transactional=False` only the event, and with `batch_size` a list of events.
+        """
+        check_name(name)
+        declared = read_declaration(name, types, columns)
+        runner = self._own_runner(transactional) if session is None else None
 
         def register(function: H) -> H:
-            is_async = inspect.iscoroutinefunction(function)
-            if not is_async:
-                raise InvalidInput(f"the handler {name} must be an `async def`")
+            handler = Handler(name, function, transactional, session, declared, runner)
+            handler.check()
             if name in self._handlers:
                 raise InvalidInput(f"there is already a handler named {name}")
-            self._handlers[name] = function
+            self._handlers[name] = handler
             return function
 
         return register
+
+    def _own_runner(self, transactional: bool) -> Callable[..., Any] | None:
+        """For a framework that has transactions of its own."""
+        return None
+
+    async def declare(self) -> None:
+        """Creates or updates the subscriptions that handlers declare, as starting does."""
+        await asyncio.to_thread(self._declare)
+
+    def _declare(self) -> None:
+        with connect(self.settings.database_url) as conn:
+            installed_schema(conn).require_usable()
+            declare(Executor(conn), self._handlers.values())
 
     async def run(self, *, drain: bool = False, restart: bool = True) -> None:
         """Delivers until `stop()` or cancellation. With `drain`, until nothing is due.
@@ -84,7 +122,10 @@ class Relay:
         finally:
             self._supervisor = None
 
-    async def _start(self, *, drain: bool, restart: bool) -> Supervisor:
+    async def _start(self, *, drain: bool, restart: bool) -> "Supervisor":
+        # Not sooner, so that a process which only registers handlers loads no HTTP client.
+        from outbox_relay.relay.supervisor import Supervisor
+
         if self._supervisor:
             raise OutboxError("this relay is already running")
         self._supervisor = Supervisor(self.settings, dict(self._handlers), drain, restart)

@@ -9,11 +9,13 @@ from typing import Any
 
 import psycopg
 
+from outbox_relay.db.executor import Executor
 from outbox_relay.db.pool import OUTAGE
 from outbox_relay.db.queries import load_queries
 from outbox_relay.destinations import Destinations
 from outbox_relay.destinations.contract import Resources
-from outbox_relay.destinations.handler import Handler
+from outbox_relay.handlers.declaring import declare
+from outbox_relay.handlers.definition import Handler
 from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.claiming.claimer import Claimer
 from outbox_relay.relay.claiming.demand import Demand
@@ -59,7 +61,7 @@ class Engine:
     ) -> None:
         settings, sockets = fit_to_open_files(settings)
         self._settings, self._stats, self._stopping = settings, stats, stopping
-        self._started = False
+        self._handlers, self._started = handlers, False
         self._keyring = keyring = Keyring(settings.encryption_keys())
         self._database = database = Database(settings.database_url)
         self._tasks = tasks = Tasks(database)
@@ -71,7 +73,7 @@ class Engine:
         self._queues = queues = Queues(settings, outcomes)
         self._backlog = backlog = Backlog(queues.is_low)
 
-        sender = Sender(queues, outcomes, backlog, Quarantine(database))
+        sender = Sender(queues, outcomes, Quarantine(database))
         self._dispatcher = dispatcher = Dispatcher(settings, queues, backlog, sender, tasks)
         loader = SubscriptionLoader(
             settings, database, keyring, self._destinations, queues, dispatcher, backlog, tasks
@@ -100,13 +102,15 @@ class Engine:
     async def connected(self) -> AsyncIterator[None]:
         """Fails at once, and clearly, if the database or the keys are not right."""
         await self._database.check_schema()
-        await self._database.in_thread(self._check_database)
         async with self._database.pools, aclosing(self._destinations):
+            await self._destinations.check()
+            await self._database.in_thread(self._prepare_database)
             yield
 
-    def _check_database(self, conn: psycopg.Connection[Any]) -> None:
+    def _prepare_database(self, conn: psycopg.Connection[Any]) -> None:
         conn.execute(load_queries("relay")["require_full_view"])
-        register_keys(conn, self._keyring)
+        register_keys(Executor(conn), self._keyring)
+        declare(Executor(conn), self._handlers.values())
 
     async def serve(self, drain: bool) -> None:
         """With `drain`, it stops by itself once nothing is due."""

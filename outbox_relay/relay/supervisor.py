@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from time import monotonic
 
-from outbox_relay.destinations.handler import Handler
+from outbox_relay.handlers.definition import Handler
 from outbox_relay.relay.engine import Engine
 from outbox_relay.runtime.waiting import until_set
 from outbox_relay.settings import Settings

@@ -36,7 +36,7 @@ class Setting:
     flags: str | None = None  # of the option, where that is not named like the field
     metavar: str | None = None  # FILE makes the option read a file
     choices: tuple[str, ...] = ()
-    default: object = None  # the column's, where the form needs it
+    default: object = None  # the column's
 
 
 # fmt: off
@@ -145,6 +145,24 @@ class ChangedSettings(Addressed, NewSettings, total=False):
     """The keywords of `subscriptions.update`. None clears a setting."""
 
 
+class DeclaredSettings(TypedDict, total=False):
+    """Those that apply to a handler, as keywords of `Relay.handler`."""
+
+    description: str
+    tenant: Label | None
+    filter: Json
+    starting_seq: int
+    active: bool
+    batch_size: int
+    max_attempts: int
+    retry_schedule: str | Sequence[GivenDuration]
+    timeout: GivenDuration
+    rate_limit: float
+    max_in_flight: int
+    ordered: bool
+    hold_on_dead_letter: bool
+
+
 class ShownSettings(Addressed, Visible[timedelta, list[timedelta], list[str], str], total=False):
     """As `Admin` returns them."""
 
@@ -167,6 +185,10 @@ class Field:
     def kind(self) -> Any:
         """Its type, less None."""
         return next((kind for kind in _KINDS if self.hint in (kind, kind | None)), Json)
+
+    @property
+    def default(self) -> object:
+        return bool(self.setting.default) if self.kind is bool else self.setting.default
 
     @property
     def is_shown(self) -> bool:

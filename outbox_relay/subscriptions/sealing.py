@@ -9,6 +9,7 @@ import psycopg
 from psycopg.rows import dict_row
 from psycopg.types.json import Jsonb
 
+from outbox_relay.db.executor import Executor
 from outbox_relay.db.queries import load_queries, with_columns
 from outbox_relay.errors import OutboxError
 from outbox_relay.subscriptions.keyring import CannotOpen, Keyring
@@ -86,14 +87,20 @@ def seal_plain_slice(
     return rows[-1]["number"], refused
 
 
-def register_keys(conn: psycopg.Connection[Any], keyring: Keyring) -> None:
+def register_keys(executor: Executor, keyring: Keyring) -> None:
     """Refuses keys that have nothing in common with the database's."""
-    with conn.transaction():
-        conn.execute(_SQL["lock_keys"])
-        known = {fingerprint for (fingerprint,) in conn.execute(_SQL["known_keys"])}
+    if keyring.fingerprints[0] in _known_keys(executor):
+        return  # with no lock, which an application's transaction would keep
+    with executor.transaction():
+        executor.rows(_SQL["lock_keys"])
+        known = _known_keys(executor)
         if known and known.isdisjoint(keyring.fingerprints):
             raise OutboxError(
                 "OUTBOX_ENCRYPTION_KEY has none of the keys that this database's secrets are "
                 f"sealed with (fingerprints: {', '.join(sorted(known))})"
             )
-        conn.execute(_SQL["add_keys"], [keyring.fingerprints[:1]])
+        executor.rows(_SQL["add_key"], fingerprint=keyring.fingerprints[0])
+
+
+def _known_keys(executor: Executor) -> set[str]:
+    return {row["fingerprint"] for row in executor.rows(_SQL["known_keys"])}

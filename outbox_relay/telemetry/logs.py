@@ -16,9 +16,19 @@ def configure_logging(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_ForPeople() if sys.stderr.isatty() else _AsJson())
     # Only our own logger follows `level`: at debug, botocore's prints keys.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("outbox_relay").setLevel(level.upper())
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # the relay reports outages itself
+
+
+def hide_exception_message(record: logging.LogRecord) -> bool:
+    """A filter. The message may quote a payload, so formatters get only the frames and the class.
+
+    Error trackers still find the exception itself on the record.
+    """
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_text = f"{frames_of(error)}{type(error).__name__}"
+    return True
 
 
 def frames_of(error: BaseException) -> str:
@@ -30,7 +40,7 @@ class _Formatter(logging.Formatter):
     def fields(self, record: logging.LogRecord) -> dict[str, Any]:
         fields = {k: v for k, v in vars(record).items() if k not in _STANDARD and v is not None}
         if record.exc_info:
-            fields["frames"] = self.formatException(record.exc_info)
+            fields["frames"] = record.exc_text or self.formatException(record.exc_info)
         return fields
 
 

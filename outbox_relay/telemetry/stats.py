@@ -53,6 +53,8 @@ class Stats(Struct):
             self.mtls_failures[series] = self.mtls_failures.get(series, 0) + 1
 
     def count_outcome(self, subscriber: str, verdict: str, size: int, age: float) -> None:
+        if verdict == "later":
+            return
         self.outcomes[verdict if verdict in self.outcomes else "retry"] += 1
         self.payload_bytes[subscriber].observe(size)
         if verdict == "delivered":

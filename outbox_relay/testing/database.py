@@ -4,8 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Coroutine, Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, overload
 from uuid import UUID
@@ -15,6 +14,7 @@ from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import migrate
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
+from outbox_relay.handlers.event import Event
 from outbox_relay.relay import Relay
 from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import parse_database_url
@@ -31,6 +31,14 @@ class EmittedEvent:
     tenant: str | None
     created_at: datetime
     payload: Any
+    metadata: dict[str, str] = field(default_factory=dict)
+    deliver_at: datetime | None = None
+    raw_payload: bytes = field(default=b"", repr=False)
+
+    def as_event(self, attempt: int = 1) -> Event:
+        """As a handler gets it."""
+        labels = self.id, self.type, self.key, self.tenant, self.created_at
+        return Event(*labels, attempt, self.raw_payload, dict(self.metadata))
 
 
 def install_schema(database_url: str) -> None:
@@ -52,13 +60,13 @@ def emitted(
 def emitted(tx: SyncTx) -> list[EmittedEvent]: ...
 def emitted(tx: object) -> list[EmittedEvent] | Coroutine[Any, Any, list[EmittedEvent]]:
     """What the transaction open on `tx` has emitted so far. Await it if `tx` is async."""
-    return run_in_tx(tx, _read("own"))
+    return run_in_tx(tx, read_events("infinity"))
 
 
 def committed(database_url: str) -> list[EmittedEvent]:
     """Every committed event, oldest first."""
     with connect(parse_database_url(database_url)) as conn, conn.transaction():
-        events = run_in_tx(conn, _read("committed"))
+        events = run_in_tx(conn, read_events("-infinity"))
     assert isinstance(events, list)
     return events
 
@@ -92,12 +100,21 @@ def deliver_until_idle(
     run_on_thread(asyncio.wait_for(run, timeout))
 
 
-def _read(which: str) -> Call[list[EmittedEvent]]:
-    return Call("emitted", Statement(_SQL["emitted"]), lambda: nullcontext((which,)), _parse)
+def read_events(since: datetime | str) -> Call[list[EmittedEvent]]:
+    """The transaction's own events, and all that were emitted from `since` on."""
+    return Call.of("emitted", Statement(_SQL["emitted"]), [str(since)], _parse)
 
 
 def _parse(text: str) -> list[EmittedEvent]:
     return [
-        EmittedEvent(UUID(id), type, key, tenant, datetime.fromisoformat(at), json.loads(payload))
-        for id, type, key, tenant, at, payload in json.loads(text)
+        EmittedEvent(
+            UUID(id),
+            *(type, key, tenant),
+            created_at=datetime.fromisoformat(at),
+            payload=json.loads(payload),
+            metadata=metadata or {},
+            deliver_at=due and datetime.fromisoformat(due),
+            raw_payload=payload.encode(),
+        )
+        for id, type, key, tenant, at, payload, metadata, due in json.loads(text)
     ]

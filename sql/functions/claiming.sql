@@ -215,7 +215,11 @@ begin
                to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
                greatest(0, date_part('epoch', now() - greatest(e.created_at, e.deliver_at))),
                outbox.read_trace(e.traceparent, e.tracestate), p.attempts, p.chunks_sent, p.size_cap,
-               p.alone, p.unreadable, p.due is null, p.lost_leases
+               p.alone, p.unreadable, p.due is null, p.lost_leases,
+               case when p.lost_leases > 0 or p.attempts > 0 or p.alone
+                    then outbox.seconds_on_receipt(p.event_seq, p.subscription, p.message_id, p.event_id) is not null
+                    else false end,
+               case when not p.self_service then e.metadata::text end
            )) filter (where e.id is not null),
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
@@ -226,6 +230,7 @@ begin
     left join lateral (
         select * from outbox.events where seq = p.event_seq and (id = p.event_id) is not false
            and outbox.may_receive(p.tenant, p.self_service, tenant, type, id)
+           and (deliver_at is null or outbox.has_come(seq))
         offset 0
     ) e on true;
 
@@ -233,6 +238,7 @@ begin
         perform outbox.require_full_view();
         update outbox.pending p set lease = null, lease_until = null from unnest(refused) r
         where p.event_seq = r.event_seq and p.subscription = r.subscription;
+        perform outbox.put_off_retimed(subscription) from (select distinct subscription from unnest(refused)) r;
         perform outbox.mend(array(
             select v::outbox.violation from unnest(refused) r,
             lateral (select * from outbox.violations()

@@ -27,8 +27,7 @@ begin
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
     when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
-    when s.batch_size > 1 and (s.envelope <> 'standard' or not is_webhook)
-        then 'batch_size over 1 needs an HTTP url and the standard envelope'
+    when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
     when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'

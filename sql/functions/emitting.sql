@@ -49,7 +49,7 @@ return pg_try_advisory_lock(1869968482, 1) or not pg_try_advisory_xact_lock_shar
 create function outbox.emit(
     type text, payload anycompatible, key text = null, tenant text = null,
     idempotency_key text = null, deliver_at timestamptz = null,
-    traceparent text = null, tracestate text = null
+    traceparent text = null, tracestate text = null, metadata jsonb = null
 ) returns uuid language plpgsql as $$
 #variable_conflict use_column
 declare
@@ -60,17 +60,17 @@ begin
         using message = 'with session_replication_role = replica, no trigger would queue this event';
     end if;
     if idempotency_key is null then
-        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate, metadata)
         values (event_id, emit.type, emit.payload::json, emit.key, emit.tenant, emit.deliver_at,
-                emit.traceparent, emit.tracestate);
+                emit.traceparent, emit.tracestate, emit.metadata);
         return event_id;
     end if;
     -- Goes round again only if the first event is pruned between the two statements.
     loop
         insert into outbox.events
-            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate)
+            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate, metadata)
         values (emit.type, emit.payload::json, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
-                emit.traceparent, emit.tracestate)
+                emit.traceparent, emit.tracestate, emit.metadata)
         on conflict (idempotency_key, type, coalesce(tenant, '')) where idempotency_key is not null
         do nothing returning id into event_id;
         exit when found;
@@ -86,23 +86,35 @@ end $$;
 create function outbox.emit(
     type text, payload anycompatible, key anyelement, tenant text = null,
     idempotency_key text = null, deliver_at timestamptz = null,
+    traceparent text = null, tracestate text = null, metadata jsonb = null
+) returns uuid language plpgsql as $$
+begin
+    return outbox.emit(type, payload, key::text, tenant, idempotency_key, deliver_at, traceparent, tracestate, metadata);
+end $$;
+
+-- Where the calls end that were under way during the migration, and users' own functions that Postgres
+-- has bound to the old `emit`.
+create function outbox.emit_of_version_1(
+    type text, payload anycompatible, key text = null, tenant text = null,
+    idempotency_key text = null, deliver_at timestamptz = null,
     traceparent text = null, tracestate text = null
 ) returns uuid language plpgsql as $$
 begin
-    return outbox.emit(type, payload, key::text, tenant, idempotency_key, deliver_at, traceparent, tracestate);
+    return outbox.emit(type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate);
 end $$;
 
 create type outbox.new_event as (
     type text, payload text, key text, tenant text, idempotency_key text, deliver_at timestamptz
 );
 
--- `events` is a JSON array of outbox.new_event. Returns their ids, in order.
+-- `events` is a JSON array of outbox.new_event, each perhaps with `metadata`. Returns their ids, in order.
 create function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
 returns uuid[] language plpgsql as $$
 declare
     batch outbox.new_event[] := array(
         select e from json_populate_recordset(null::outbox.new_event, events) e
     );
+    notes constant jsonb[] := array(select metadata::jsonb from json_to_recordset(events) e (metadata text));
     ids uuid[];
 begin
     if exists (select from unnest(batch) e where e.idempotency_key is not null)
@@ -110,15 +122,15 @@ begin
     then
         return array(
             select outbox.emit(e.type, e.payload, e.key, e.tenant, e.idempotency_key, e.deliver_at,
-                               traceparent, tracestate)
-            from unnest(batch) e
+                               traceparent, tracestate, e.metadata)
+            from unnest(batch, notes) e (type, payload, key, tenant, idempotency_key, deliver_at, metadata)
         );
     end if;
     with added as (
-        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate, metadata)
         select e.type, e.payload::json, e.key, e.tenant, e.deliver_at,
-               emit_many.traceparent, emit_many.tracestate
-        from unnest(batch) e
+               emit_many.traceparent, emit_many.tracestate, e.metadata
+        from unnest(batch, notes) e (type, payload, key, tenant, idempotency_key, deliver_at, metadata)
         returning id, seq
     )
     select coalesce(array_agg(id order by seq), '{}') into ids from added;
@@ -128,8 +140,13 @@ end $$;
 -- Deliveries are made from these columns once, so a later change would have no effect on them.
 create function outbox.refuse_changed_event() returns trigger language plpgsql as $$
 begin
+    if new.deliver_at is distinct from old.deliver_at then
+        if current_setting('outbox.rescheduling', true) = 'on' then
+            return new;
+        end if;
+        raise check_violation using message = 'the deliver_at of an event cannot change by an update; use outbox.reschedule';
+    end if;
     raise check_violation using message = 'the ' || case
-        when new.deliver_at is distinct from old.deliver_at then 'deliver_at'
         when new.tenant is distinct from old.tenant then 'tenant'
         when new.key is distinct from old.key then 'key'
         when new.type <> old.type then 'type'
@@ -151,6 +168,7 @@ begin
     delete from outbox.dead;
     delete from outbox.unsent;
     delete from outbox.hidden;
+    delete from outbox.receipts;
     update outbox.subscriptions set starting_seq = 1 where outbox.next_event_seq() = 1 and number in (
         select number from outbox.subscriptions where starting_seq > 1 for no key update skip locked
     );

@@ -18,7 +18,7 @@ begin
     select array_agg(ctid), count(*), max(due) into rows, done, reached from (
         select ctid, due from outbox.pending p
         where subscription = request.subscription and due >= greatest(now(), request.reached)
-          and (attempts > 0 or alone) and lease is null and (request.asked or not hastened)
+          and (attempts > 0 or alone or put_off) and lease is null and (request.asked or not (hastened or put_off))
           and (select true from outbox.attempt_log a
                where a.event_seq = p.event_seq and a.subscription = p.subscription
                  and a.finished_at > request.made_at limit 1) is null

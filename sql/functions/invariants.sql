@@ -14,7 +14,9 @@ create function outbox.violations() returns setof outbox.violation language sql 
         when s.number is null then
             case when (select true from outbox.removals where subscription = p.subscription) is null
                  then 'no subscription' end
-        when e.id is null or e.id <> p.event_id then 'no event'
+        when e.id is null or e.id <> p.event_id then
+            case when e.id is not null or (select true from outbox.retimed where event_seq = p.event_seq limit 1) is null
+                 then 'no event' end
         when not outbox.fits_tenant(s.tenant, e.tenant) then 'wrong tenant'
         when not outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id) then 'not for the tenant'
         when p.lane is not null and (p.due is not null or p.held) <> ((
@@ -89,6 +91,7 @@ begin
     rows := array(
         select ctid from outbox.pending p
         where event_seq between first_seq and last_seq and (lease_until > horizon + '1 second' or (due > horizon and case
+            when put_off then false
             when attempts = 0 and not alone then (select deliver_at > now() from outbox.events where seq = p.event_seq) is not true
             else (select min(finished_at) > horizon from outbox.attempt_log a
                   where a.event_seq = p.event_seq and a.subscription = p.subscription and a.attempt = greatest(p.attempts, 1))

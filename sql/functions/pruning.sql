@@ -7,6 +7,7 @@ begin
     delete from outbox.attempt_log where event_seq = any(seqs);
     delete from outbox.dead where event_seq = any(seqs);
     delete from outbox.unsent where event_seq = any(seqs);
+    delete from outbox.receipts where event_seq = any(seqs);
 end $$;
 
 create function outbox.delete_events(seqs bigint[]) returns integer language plpgsql
@@ -57,11 +58,15 @@ as $$
 declare
     cutoff constant timestamptz := now() - retention;
     old bigint[];
+    any_old boolean;
 begin
-    select array_agg(seq) filter (where created_at < cutoff), max(seq) into old, after_seq
-    from (select seq, created_at from outbox.events where seq > after_seq order by seq limit 1000) slice;
+    -- An event whose time lies ahead can still be cancelled, and the row's lock would be in the way.
+    select array_agg(seq) filter (where created_at < cutoff and (deliver_at is null or outbox.has_come(seq))), max(seq),
+           bool_or(created_at < cutoff)
+    into old, after_seq, any_old
+    from (select seq, created_at, deliver_at from outbox.events where seq > after_seq order by seq limit 1000) slice;
     pruned := 0;
-    if old is null then
+    if any_old is not true then
         after_seq := null;
         return;
     end if;

@@ -72,30 +72,26 @@ begin
     );
 end $$;
 
--- Kept events go to the subscriptions that match them now, or to `target` alone.
-create procedure outbox.replay_events(
-    seqs bigint[], target integer, new_ids boolean, inout done integer = null
-) language plpgsql as $$
+-- Kept events go to the subscriptions that match them now, or to `target` alone. It does as many as
+-- is quick, and gives back the rest. The caller holds the lanes' lock.
+create function outbox.replay_some(seqs bigint[], target integer, new_ids boolean, out done integer, out rest bigint[])
+language plpgsql as $$
 declare
-    slice record;
+    slice record := outbox.match_events(array(
+        select seq from unnest(seqs) seq
+        where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+    ), null, 'replay', target);
 begin
-    done := 0;
-    while cardinality(seqs) > 0 loop
-        call outbox.begin_read_committed();
-        begin
-            perform outbox.borrow_lanes();
-            slice := outbox.match_events(array(
-                select seq from unnest(seqs) seq
-                where (select true from outbox.unrouted where event_seq = seq) is null order by seq
-            ), null, 'replay', target);
-            done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
-            seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
-        exception when lock_not_available then
-            if done = 0 then
-                raise;
-            end if;
-            perform pg_sleep(1); -- a caller that tried again would repeat what is done
-        end;
-        commit;
-    end loop;
+    done := outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+    rest := array(select seq from unnest(seqs) seq where seq > slice.through);
+end $$;
+
+create procedure outbox.replay_events(
+    seqs bigint[], target integer, new_ids boolean, inout done integer = null, inout rest bigint[] = null
+) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    select * into done, rest from outbox.replay_some(seqs, target, new_ids);
+    commit;
 end $$;

@@ -4,7 +4,7 @@ create type outbox.outcome as (
     event_seq bigint,
     subscription integer,
     lease bigint,
-    verdict text, -- delivered, retry, split (out of a failed batch), dead or released
+    verdict text, -- delivered, retry, split or regrouped (out of a failed batch), later, dead or released
     attempt integer,
     seconds real, -- null if no request was made
     status smallint,
@@ -89,9 +89,9 @@ begin
     return false;
 end $$;
 
--- Applies the outcomes whose lease still stands; a stale one changes nothing.
-create function outbox.apply_outcomes(outcomes json, out applied integer, out promoted integer[])
-language plpgsql
+-- Applies the outcomes whose lease still stands; a stale one changes nothing. Returns the
+-- subscriptions whose lanes have new heads.
+create function outbox.apply_outcomes(outcomes json) returns integer[] language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
 as $$
 declare
@@ -112,9 +112,11 @@ begin
     end if;
     set local lock_timeout = '2s'; -- routing waits for this transaction
     with owned as materialized (
-        select given, p.* from json_populate_recordset(null::outbox.outcome, outcomes) given,
+        select case when given.verdict = 'delivered' then given else outbox.in_view_of_receipt(given, whole) end as given,
+               row, (whole).size_cap
+        from json_populate_recordset(null::outbox.outcome, outcomes) given,
         lateral (
-            select ctid as row, size_cap from outbox.pending
+            select ctid as row, p as whole from outbox.pending p
             where event_seq = given.event_seq and subscription = given.subscription and lease = given.lease
             for update
         ) p
@@ -124,11 +126,10 @@ begin
                error, response, trace_id
         from (select (given).*, size_cap from owned) attempts where seconds is not null
     )
-    select count(*),
-           array_agg(row) filter (where (given).verdict = 'delivered'),
+    select array_agg(row) filter (where (given).verdict = 'delivered'),
            array_agg(row) filter (where (given).verdict <> 'delivered'),
            array_agg(given) filter (where (given).verdict <> 'delivered')
-    into applied, finished, other_rows, others from owned;
+    into finished, other_rows, others from owned;
 
     settled_at := clock_timestamp(); -- once, so that a batch is due again all together
     for place in 1 .. coalesce(cardinality(others), 0) loop
@@ -143,6 +144,7 @@ begin
                 lost_leases = case when o.verdict = 'released' then lost_leases else 0 end,
                 attempts = case when o.verdict = 'retry' then o.attempt else attempts end,
                 alone = alone or o.verdict = 'split',
+                put_off = o.verdict = 'later' or (put_off and o.verdict = 'released'),
                 chunks_sent = coalesce(o.chunks_sent, 0),
                 due = case when due is null or o.verdict = 'released' then due
                            else settled_at + make_interval(secs => coalesce(o.delay, 0)) end
@@ -151,7 +153,7 @@ begin
             finished := array_append(finished, other_rows[place]);
         end if;
     end loop;
-    promoted := outbox.finish(finished);
+    return outbox.finish(finished);
 end $$;
 
 -- `changed`: subscriptions worth a claim now. `deferred`: those whose health must be sent again.
@@ -165,7 +167,7 @@ declare
 begin
     call outbox.begin_read_committed();
     reports := outbox.health_that_counts(health);
-    changed := (outbox.apply_outcomes(outcomes)).promoted;
+    changed := outbox.apply_outcomes(outcomes);
     deferred := '{}';
     foreach h in array reports loop
         if outbox.record_health(h, threshold, disable_after) then
@@ -175,19 +177,4 @@ begin
         end if;
     end loop;
     commit;
-end $$;
-
--- Settles inside a handler's transaction, or fails it.
-create function outbox.acknowledge(outcome json) returns void language plpgsql as $$
-begin
-    if (outbox.apply_outcomes(json_build_array(outcome))).applied = 0 then
-        raise lock_not_available using message = 'the lease on this delivery was lost';
-    end if;
-end $$;
-
--- Read by a holdable cursor, which Postgres runs at COMMIT unless it has been closed.
-create function outbox.refuse_commit() returns void language plpgsql as $$
-begin
-    raise invalid_transaction_termination
-    using message = 'a handler cannot commit: its changes commit with the acknowledgement';
 end $$;

@@ -28,8 +28,8 @@ select count(*) as total, max(id) as last from ({selection}) chosen;
 -- name: slice
 select array(select id from ({selection}) chosen where id > %(after)s and id <= %(last)s order by id limit 1000) as slice;
 
--- name: replay
+-- name: replay_dead
 call outbox.replay_dead(%(slice)s::bigint[]);
 
--- name: discard
+-- name: discard_dead
 call outbox.discard_dead(%(slice)s::bigint[]);

@@ -28,7 +28,7 @@ from found, lateral (select * from outbox.events where seq = found.seq offset 0)
 order by e.seq desc;
 
 -- name: details
-select payload::text as payload,
+select payload::text as payload, case when %(scope)s::text is null then metadata::jsonb end as metadata,
        exists (select from outbox.live_relays) as has_relay,
        exists (select from outbox.backfills where next_seq <= %(seq)s) as backfilling,
        exists (select from outbox.hidden where event_id = id and erased) as erased
@@ -54,6 +54,7 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
                 then 'no running relay has ' || outbox.in_words(s.needs)
             when s.held_until > now() then 'the endpoint has asked for a wait, with Retry-After'
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
+            when p.due > clock_timestamp() and p.put_off then 'its handler has asked to try again later'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'
             when p.due > clock_timestamp() then 'its deliver_at has not come'
             when s.rate_limit is not null or s.max_in_flight is not null then 'in line, under the subscription''s limits'
@@ -86,7 +87,7 @@ from ({selection}) chosen;
 -- name: slice
 select array(select seq from ({selection}) chosen where seq > %(after)s and seq <= %(last)s order by seq limit 1000) as slice;
 
--- name: replay
+-- name: replay_events
 call outbox.replay_events(%(slice)s::bigint[], %(number)s::integer, %(new_ids)s);
 
 -- name: erase

@@ -1,21 +1,26 @@
--- name: begin_handler
--- What the last handler has SET must not reach this one.
-set transaction isolation level read committed;
-reset role;
-reset all;
-set local idle_in_transaction_session_timeout = {milliseconds};
-set local statement_timeout = {milliseconds};
-declare outbox_guard cursor with hold for select outbox.refuse_commit();
+-- These three run through the driver adapters, so parameters and results are text.
 
--- name: finish_handler
--- One message, so the lock on the lanes is never held while waiting for the relay.
--- What the handler has put off until COMMIT is done or dropped before that lock is taken.
-set local statement_timeout = {milliseconds_left};
-set constraints all immediate;
-close all;
-set local statement_timeout = {milliseconds};
-select outbox.acknowledge({outcome});
-commit;
+-- name: begin
+select outbox.begin_handler($1::text::integer);
 
--- name: abort_handler
+-- name: finish
+select outbox.finish_handler($1::text::integer, $2::text::bigint[], $3::text::bigint[], $4::text::real, $5::text::integer);
+
+-- name: identify
+-- Which database of which server this is, and whether its role may acknowledge.
+select json_build_array(current_database(), extract(epoch from pg_postmaster_start_time()), current_user, (
+    select bool_and(has_function_privilege(p.oid, 'execute') and has_schema_privilege(n.oid, 'usage'))
+    from pg_proc p join pg_namespace n on n.oid = pronamespace
+    where nspname = 'outbox' and proname in ('begin_handler', 'finish_handler', 'add_receipts', 'refuse_commit')
+))::text;
+
+-- name: open
+-- On the relay's own connections. What the last handler has left must not reach this one.
+begin isolation level read committed; reset role; reset all;
+
+-- name: commit
+-- A holdable cursor would run at COMMIT, and stay for the next handler.
+close all; commit;
+
+-- name: roll_back
 rollback;

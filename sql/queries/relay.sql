@@ -43,8 +43,14 @@ call outbox.repair($1::bigint);
 select outbox.require_full_view();
 
 -- name: chores
-select exists (select from outbox.subscriptions where needs_sealing), exists (select from outbox.removals),
-       exists (select from outbox.hastenings);
+select exists (select from outbox.subscriptions where needs_sealing), exists (select from outbox.hastenings),
+       exists (select from outbox.retimed), exists (select from outbox.errands), exists (select from outbox.removals);
+
+-- name: follow_events
+call outbox.follow_events();
+
+-- name: run_errand
+call outbox.run_errand();
 
 -- name: hasten
 call outbox.hasten();
@@ -83,7 +89,8 @@ select outbox.ask_for_sweep();
 -- name: is_drained
 -- Not now(): that is fixed before the snapshot, and work routed in between would seem not yet due.
 select not exists (select from outbox.unrouted) and not exists (select from outbox.backfills)
-   and not exists (select from outbox.hastenings) and not exists (
+   and not exists (select from outbox.hastenings) and not exists (select from outbox.retimed)
+   and not exists (select from outbox.errands) and not exists (
     select from outbox.subscriptions s
     where s.active and s.needs <@ $1::text[] and s.number <> all($2::integer[])
       and (select min(due) from outbox.pending where subscription = s.number and due is not null) <= clock_timestamp()

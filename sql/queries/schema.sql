@@ -23,8 +23,8 @@ end $$;
 
 -- name: traces
 -- Version 1 has the table, and later versions the function too.
-select exists (select from pg_tables where schemaname = 'outbox' and tablename = 'migrations'),
-       exists (select from pg_proc where proname = 'installed' and pronamespace = to_regnamespace('outbox'));
+select exists (select from pg_tables where schemaname = 'outbox' and tablename = 'migrations') as has_table,
+       exists (select from pg_proc where proname = 'installed' and pronamespace = to_regnamespace('outbox')) as has_function;
 
 -- name: installed
 select version, oldest_release from outbox.installed();

@@ -15,14 +15,13 @@ where id = (select id from outbox.subscriptions where id = %(id)s and version = 
             for no key update skip locked);
 
 -- name: lock_keys
-set local idle_in_transaction_session_timeout = '5s';
-select pg_advisory_xact_lock(1869968482, 4);
+select set_config('idle_in_transaction_session_timeout', '5s', true), pg_advisory_xact_lock(1869968482, 4);
 
 -- name: known_keys
 select fingerprint from outbox.known_keys;
 
--- name: add_keys
-insert into outbox.known_keys select unnest(%s::text[]) on conflict do nothing;
+-- name: add_key
+insert into outbox.known_keys values (%(fingerprint)s) on conflict do nothing;
 
 -- name: keep_only_key
 delete from outbox.known_keys where fingerprint <> %s;

@@ -123,7 +123,9 @@ def test_each_old_secret_has_its_own_grace(outbox, receiver):
 def chunks_of(items, cap):
     moment, payload = "2027-01-02T03:04:05.678901Z", json.dumps(items, ensure_ascii=False).encode()
     flags = False, False, False, 0
-    delivery = Delivery(1, 1, "id", "a", None, None, moment, 0, None, 0, 0, cap, *flags, payload)
+    delivery = Delivery(
+        1, 1, "id", "a", None, None, moment, 0, None, 0, 0, cap, *flags, payload=payload
+    )
     return split_into_chunks(delivery)
 
 

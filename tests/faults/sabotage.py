@@ -6,7 +6,7 @@ Where the safeguard guards a race, the race is widened too, so that a short run 
 # Each rewrites functions: (function, its text, the replacement).
 SABOTAGE = {
     "fencing": [
-        ("acknowledge", ".applied = 0", ".applied < 0"),
+        ("add_receipts", "added < cardinality(seqs)", "false"),
         ("lease", "+ request.lease", "+ request.lease / 8"),
     ],
     "order lock": [

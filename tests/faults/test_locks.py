@@ -95,7 +95,8 @@ def test_only_lanes_and_dead_letters_wait_for_the_lanes_lock(outbox, key, verdic
             with pytest.raises(psycopg.errors.LockNotAvailable):
                 outbox.rows("select outbox.apply_outcomes(%s)", outcomes)
         else:
-            assert outbox.value("select (outbox.apply_outcomes(%s)).applied", outcomes) == 1
+            outbox.rows("select outbox.apply_outcomes(%s)", outcomes)
+    assert outbox.count("outbox.pending") == waits
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def test_a_stale_settle_leaves_the_new_holder_alone(outbox, receiver):
     receiver.wait_for(1)
     for verdict in ("delivered", "retry", "dead", "released"):
         stale = {"event_seq": 1, "subscription": 1, "lease": 1, "verdict": verdict}
-        assert outbox.value("select applied from outbox.apply_outcomes(%s)", Json([stale])) == 0
+        outbox.rows("select outbox.apply_outcomes(%s)", Json([stale]))
+        assert outbox.count("outbox.pending where event_seq = 1 and lease is not null") == 1
     gate.open()
     outbox.wait_until_idle()
     assert len(receiver.requests) == outbox.count("outbox.attempts") == 2

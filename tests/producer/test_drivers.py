@@ -23,7 +23,17 @@ from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as aio
 from yarl import URL
 
-from outbox_relay import NewEvent, NotInTransaction, emit_in_tx, emit_many_in_tx, receive_in_tx
+from outbox_relay import (
+    Admin,
+    InvalidInput,
+    NewEvent,
+    NotInTransaction,
+    cancel_in_tx,
+    emit_in_tx,
+    emit_many_in_tx,
+    receive_in_tx,
+    reschedule_in_tx,
+)
 from outbox_relay.testing import committed
 
 
@@ -283,3 +293,41 @@ def test_a_session_that_reads_from_a_replica_emits_where_it_writes(outbox):
     with RoutingSession() as session, session.begin():
         emit_in_tx(session, "a", 1)
     assert outbox.count("outbox.events") == 1
+
+
+async def test_metadata_cancel_and_reschedule(outbox, connect):
+    later, latest = (datetime(year, 1, 1, tzinfo=UTC) for year in (2100, 2200))
+    cancelled = outbox.emit(deliver_at=later)
+    async with connect(outbox.url) as driver:
+        tx = driver.tx
+        moved = await done(emit_in_tx(tx, "a", 1, deliver_at=later, metadata={TEXT: TEXT}))
+        assert await done(reschedule_in_tx(tx, moved, latest)) is True
+        assert await done(cancel_in_tx(tx, cancelled)) is True
+        assert await done(cancel_in_tx(tx, cancelled)) is False
+        await done(driver.commit())
+    assert [(e.id, e.deliver_at, e.metadata) for e in committed(outbox.url)] == [
+        (moved, latest, {TEXT: TEXT})
+    ]
+
+
+async def test_admin_works_in_the_callers_transaction(outbox, connect, request):
+    key = {"encryption_key": outbox.settings["encryption_key"]}
+    outbox.db.execute(f"alter database {URL(outbox.url).name} set intervalstyle = iso_8601")
+    async with connect(outbox.url) as driver:
+        if "async" in request.node.name:
+            with pytest.raises(TypeError, match="synchronous"):
+                Admin(connection=driver.tx, **key)
+            return
+        subscriptions = Admin(connection=driver.tx, **key).subscriptions
+        subscriptions.add("https://example.com", name="rolled back")
+        driver.rollback()
+        settings = {"name": TEXT, "filter": {TEXT: 1.5}, "retry_schedule": "1s,25h", "timeout": 90}
+        added = subscriptions.add("https://example.com", **settings)
+        with pytest.raises(InvalidInput, match="already exists"):
+            subscriptions.add("https://example.com", name=TEXT)
+        with pytest.raises(InvalidInput, match="batch_size"):
+            subscriptions.update(TEXT, batch_size=0)
+        assert outbox.admin.subscriptions.list() == []
+        driver.commit()
+    del added["secret"]
+    assert outbox.admin.subscriptions.list() == [added]

@@ -19,6 +19,7 @@ def test_a_migrated_database_equals_a_fresh_one_with_its_owners_and_grants(
 ):
     fresh, migrated = new_database(), new_database()
     install_schema(roles.hand_over(fresh))
+    run(fresh, f"grant execute on function outbox.emit_of_version_1 to {roles.names['shop']}")
     roles.grant(fresh, CURRENT)
     install_version_1(owner_url := roles.hand_over(migrated))
     roles.grant(migrated, first_release)

@@ -22,6 +22,8 @@ def _standard_head(delivery: Delivery) -> bytes:
         head += b'"key":%b,' % encode(delivery.key)
     if delivery.tenant is not None:
         head += b'"tenant":%b,' % encode(delivery.tenant)
+    if delivery.metadata is not None:
+        head += b'"metadata":%b,' % delivery.metadata.encode()
     return head + b'"data":'
 
 

@@ -1,4 +1,4 @@
-"""Does what changes to subscriptions leave to be done: hastening, clearing up and sealing."""
+"""Does what others' transactions leave to be done, since they must not hold the queue's locks."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from outbox_relay.subscriptions.sealing import seal_plain_slice
 
 log = logging.getLogger(__name__)
 _SECONDS = 3
+_CHORES = ("hasten", "follow_events", "run_errand", "clear_removed")  # as in the query `chores`
 _START = -(2**31) - 1  # below every subscription's number
 
 
@@ -28,15 +29,14 @@ class Housekeeper:
         """A slice of each job in turn, so that a long one holds up no other."""
         while True:
             self._asked.clear()
-            has_plain, has_removed, has_hastenings, *_ = await self._database.call("chores")
+            has_plain, *flags = await self._database.call("chores")
             more = False
-            if has_hastenings:
-                more |= (await self._database.call("hasten"))[0]
+            for chore, is_needed in zip(_CHORES, flags, strict=False):
+                if is_needed:
+                    more |= (await self._database.call(chore))[0]
             if has_plain or self._sealed_through is not None:
                 self._sealed_through = await self._seal_slice(self._sealed_through)
                 more |= self._sealed_through is not None
-            if has_removed:
-                more |= (await self._database.call("clear_removed"))[0]
             if not more:
                 await asyncio.sleep(0.1)
                 await until_set(self._asked, _SECONDS)

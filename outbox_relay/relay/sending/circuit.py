@@ -16,7 +16,7 @@ class Circuit:
         self.is_tripped = False
 
     def note(self, result: Result) -> None:
-        if not result.error_code:
+        if not result.is_failure:
             self._failures = 0
             return
         self._failures += 1

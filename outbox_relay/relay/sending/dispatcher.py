@@ -88,7 +88,9 @@ class Dispatcher:
         if queue.waiting and loaded and concurrency.in_flight < concurrency.limit:
             if not (wait := queue.rate_limit_wait(monotonic())):
                 to = loaded.destination
-                self._slots.join(queue.slot_user, to.host, to.host_slots, queue.is_answering)
+                self._slots.join(
+                    queue.slot_user, to.host, to.host_slots, queue.is_answering, to.is_alone_on_host
+                )
                 return
             if queue not in self._timers:
                 loop = asyncio.get_running_loop()

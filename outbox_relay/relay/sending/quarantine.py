@@ -13,8 +13,7 @@ from outbox_relay.db.pool import OUTAGE
 from outbox_relay.destinations.contract import Delivery
 from outbox_relay.relay.database import Database
 
-_SUSPECT = 2  # lost leases, as in `outbox.lease`
-GUILTY = 4
+GUILTY = 4  # lost leases
 
 
 class Quarantine:
@@ -27,7 +26,7 @@ class Quarantine:
 
     @asynccontextmanager
     async def admit(self, delivery: Delivery) -> AsyncIterator[None]:
-        if delivery.lost_leases >= _SUSPECT:
+        if delivery.is_suspect:
             async with self._door:
                 await self._empty.wait()
                 await self._watch(delivery, True)

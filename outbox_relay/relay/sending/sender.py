@@ -7,7 +7,6 @@ from time import monotonic
 
 from outbox_relay.db.pool import OUTAGE
 from outbox_relay.destinations.contract import Delivery, Result
-from outbox_relay.relay.claiming.backlog import Backlog
 from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.quarantine import GUILTY, Quarantine
 from outbox_relay.relay.sending.queues import Queues
@@ -21,10 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Sender:
-    def __init__(
-        self, queues: Queues, outcomes: OutcomeBuffer, backlog: Backlog, quarantine: Quarantine
-    ) -> None:
-        self._queues, self._outcomes, self._backlog = queues, outcomes, backlog
+    def __init__(self, queues: Queues, outcomes: OutcomeBuffer, quarantine: Quarantine) -> None:
+        self._queues, self._outcomes = queues, outcomes
         self._quarantine, self._spans = quarantine, DeliverySpans()
 
     def send(
@@ -40,6 +37,9 @@ class Sender:
         self, queue: SubscriptionQueue, loaded: LoadedSubscription, batch: list[Delivery]
     ) -> Attempt | None:
         first = batch[0]
+        if first.handled:  # settling finds the receipt
+            self._queues.release(queue, batch)
+            return None
         if first.unreadable or first.lost_leases >= GUILTY:
             outcome = policy.unreadable(first) if first.unreadable else policy.deadly(first)
             self._outcomes.add_unsent(first, outcome)
@@ -86,13 +86,11 @@ class Sender:
         result, batch = attempt.result, attempt.batch
         # With nothing queued, a retry or the next event of a key waits for this very outcome.
         is_awaited = not queue.waiting and (result.error_code or any(d.key for d in batch))
-        is_urgent = bool(is_awaited or result.hold_seconds) and not result.settled
+        is_urgent = bool(is_awaited or result.hold_seconds)
         self._outcomes.add_attempt(attempt, is_urgent)
 
         if result.verdict != "more":
             self._queues.finish(queue, batch)
-            if result.settled and batch[0].key:
-                self._backlog.mark_due(queue.number)  # its key may have a new head
             return
         batch[0].chunks_sent += 1
         if is_current:

@@ -15,6 +15,7 @@ class SlotUser(Generic[T]):
     owner: T
     host: str = ""
     host_limit: int | None = None
+    is_alone: bool = False  # on its host
     is_answering: bool = False  # or else it may be hanging
     used: int = 0
     doubtful_in: list["Pool"] = field(default_factory=list)  # slots taken while not answering
@@ -58,10 +59,16 @@ class Slots(Generic[T]):
         self._ready: _Turns = OrderedDict()
 
     def join(
-        self, user: SlotUser[T], host: str, host_limit: int | None, is_answering: bool
+        self,
+        user: SlotUser[T],
+        host: str,
+        host_limit: int | None,
+        is_answering: bool,
+        is_alone: bool = False,
     ) -> None:
         """It has a request to start, and keeps getting turns until it leaves."""
         user.host, user.host_limit, user.is_answering = host, host_limit, is_answering
+        user.is_alone = is_alone
         self._move(user, self._ready)
 
     def leave(self, user: SlotUser[T]) -> None:
@@ -73,7 +80,7 @@ class Slots(Generic[T]):
             user = next(iter(self._ready))
             limit = min(self._per_host, user.host_limit or self._per_host)
             host = self._hosts.get(user.host) or Pool(user.host, limit)
-            if not host.admits(user):
+            if not (host.used < host.limit if user.is_alone else host.admits(user)):
                 self._move(user, host.refused[_rank(user)])
             elif not self._total.admits(user):
                 self._move(user, self._total.refused[_rank(user)])

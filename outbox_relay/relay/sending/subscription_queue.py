@@ -191,4 +191,4 @@ class SubscriptionQueue:
 
 
 def _may_be_batched(delivery: Delivery) -> bool:
-    return not (delivery.alone or delivery.unreadable)
+    return not (delivery.alone or delivery.unreadable or delivery.handled)

@@ -35,7 +35,7 @@ class HealthReports:
         result, first = attempt.result, attempt.batch[0]
         key = first.subscription, attempt.subscription.version
         health = self._reports.get(key) or self._reports.setdefault(key, Health(*key))
-        if result.error_code:
+        if result.is_failure:
             health.several_failed |= health.failures > 0 and health.event_seq != first.event_seq
             health.failures += 1
             health.troubled = True
@@ -46,7 +46,7 @@ class HealthReports:
         else:
             health.succeeded, health.failures, health.several_failed = True, 0, False
         health.event_seq, health.seconds = first.event_seq, attempt.seconds
-        health.lease = None if result.settled else first.lease
+        health.lease = first.lease
 
     def take(self) -> list[Health]:
         taken, self._reports = list(self._reports.values()), {}

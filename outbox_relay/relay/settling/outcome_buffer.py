@@ -62,7 +62,7 @@ class OutcomeBuffer:
         if not self._attempts:
             self._has_news.set()
         self._attempts.append(attempt)
-        if attempt.result.error_code:
+        if attempt.result.is_failure:
             self._failing.add(attempt.subscription.number)
         if urgent:
             self._is_urgent.set()

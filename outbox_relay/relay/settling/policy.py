@@ -28,6 +28,10 @@ def judge(attempt: Attempt) -> list[Outcome]:
     ]
     if result.verdict == "done":
         return outcomes
+    if result.verdict == "later":
+        for outcome in outcomes:
+            outcome.verdict, outcome.seconds, outcome.delay = "later", None, result.retry_after
+        return outcomes
 
     # One verdict and one wait for a whole batch, so that it can come back as one.
     number = max(delivery.attempts for delivery in attempt.batch) + 1

@@ -62,8 +62,7 @@ class Settler:
         for delivery, outcome in zip(attempt.batch, policy.judge(attempt), strict=True):
             age = delivery.age + attempt.ended_at - delivery.claimed_at
             stats.count_outcome(label, outcome.verdict, delivery.size, age)
-            if not result.settled:
-                self._buffer.add_judged(delivery, outcome)
+            self._buffer.add_judged(delivery, outcome)
         if result.error_code:
             _log_failure(attempt, outcome)
 

@@ -5,3 +5,5 @@ create table outbox.hastenings (
     made_at timestamptz not null default clock_timestamp(), -- what fails after this keeps its wait
     reached timestamptz -- the due time up to which it has been carried out
 );
+
+alter table outbox.hastenings replica identity full; -- or a publication of all tables would forbid deletes

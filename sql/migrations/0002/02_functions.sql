@@ -9,7 +9,7 @@ do $$
 begin
     execute coalesce('drop routine ' || (
         select string_agg(oid::regprocedure::text, ', ') from pg_proc
-        where pronamespace = 'outbox'::regnamespace and proname = any('{is_visible, retire_client, can_serve, match_events, enqueue, backfill, requeue, dead_matches, as_replays, prospects, survey, bury, record_health, take_throttle, pick_probe, with_followers, pick, lease, widen_wants}')
+        where pronamespace = 'outbox'::regnamespace and proname = any('{emit, is_visible, retire_client, can_serve, acknowledge, replay_events, match_events, enqueue, backfill, requeue, dead_matches, as_replays, prospects, survey, bury, apply_outcomes, record_health, take_throttle, pick_probe, with_followers, pick, lease, widen_wants}')
     ), '');
 end $$;
 
@@ -153,8 +153,7 @@ begin
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
     when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
-    when s.batch_size > 1 and (s.envelope <> 'standard' or not is_webhook)
-        then 'batch_size over 1 needs an HTTP url and the standard envelope'
+    when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
     when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
@@ -225,7 +224,7 @@ return pg_try_advisory_lock(1869968482, 1) or not pg_try_advisory_xact_lock_shar
 create or replace function outbox.emit(
     type text, payload anycompatible, key text = null, tenant text = null,
     idempotency_key text = null, deliver_at timestamptz = null,
-    traceparent text = null, tracestate text = null
+    traceparent text = null, tracestate text = null, metadata jsonb = null
 ) returns uuid language plpgsql as $$
 #variable_conflict use_column
 declare
@@ -236,16 +235,16 @@ begin
         using message = 'with session_replication_role = replica, no trigger would queue this event';
     end if;
     if idempotency_key is null then
-        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        insert into outbox.events (id, type, payload, key, tenant, deliver_at, traceparent, tracestate, metadata)
         values (event_id, emit.type, emit.payload::json, emit.key, emit.tenant, emit.deliver_at,
-                emit.traceparent, emit.tracestate);
+                emit.traceparent, emit.tracestate, emit.metadata);
         return event_id;
     end if;
     loop
         insert into outbox.events
-            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate)
+            (type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate, metadata)
         values (emit.type, emit.payload::json, emit.key, emit.tenant, emit.idempotency_key, emit.deliver_at,
-                emit.traceparent, emit.tracestate)
+                emit.traceparent, emit.tracestate, emit.metadata)
         on conflict (idempotency_key, type, coalesce(tenant, '')) where idempotency_key is not null
         do nothing returning id into event_id;
         exit when found;
@@ -260,16 +259,30 @@ end $$;
 create or replace function outbox.emit(
     type text, payload anycompatible, key anyelement, tenant text = null,
     idempotency_key text = null, deliver_at timestamptz = null,
+    traceparent text = null, tracestate text = null, metadata jsonb = null
+) returns uuid language plpgsql as $$
+begin
+    return outbox.emit(type, payload, key::text, tenant, idempotency_key, deliver_at, traceparent, tracestate, metadata);
+end $$;
+
+create or replace function outbox.emit_of_version_1(
+    type text, payload anycompatible, key text = null, tenant text = null,
+    idempotency_key text = null, deliver_at timestamptz = null,
     traceparent text = null, tracestate text = null
 ) returns uuid language plpgsql as $$
 begin
-    return outbox.emit(type, payload, key::text, tenant, idempotency_key, deliver_at, traceparent, tracestate);
+    return outbox.emit(type, payload, key, tenant, idempotency_key, deliver_at, traceparent, tracestate);
 end $$;
 
 create or replace function outbox.refuse_changed_event() returns trigger language plpgsql as $$
 begin
+    if new.deliver_at is distinct from old.deliver_at then
+        if current_setting('outbox.rescheduling', true) = 'on' then
+            return new;
+        end if;
+        raise check_violation using message = 'the deliver_at of an event cannot change by an update; use outbox.reschedule';
+    end if;
     raise check_violation using message = 'the ' || case
-        when new.deliver_at is distinct from old.deliver_at then 'deliver_at'
         when new.tenant is distinct from old.tenant then 'tenant'
         when new.key is distinct from old.key then 'key'
         when new.type <> old.type then 'type'
@@ -289,6 +302,7 @@ begin
     delete from outbox.dead;
     delete from outbox.unsent;
     delete from outbox.hidden;
+    delete from outbox.receipts;
     update outbox.subscriptions set starting_seq = 1 where outbox.next_event_seq() = 1 and number in (
         select number from outbox.subscriptions where starting_seq > 1 for no key update skip locked
     );
@@ -381,6 +395,30 @@ begin
     commit;
 end $$;
 
+create or replace procedure outbox.run_errand(inout more boolean = null) language plpgsql as $$
+declare
+    errand outbox.errands;
+    seqs bigint[];
+    done integer;
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    delete from outbox.errands where id = (select min(id) from outbox.errands) returning * into errand;
+    more := found;
+    seqs := array(select seq from outbox.events where seq = any(errand.slice) and created_at <= errand.made_at);
+    case errand.operation
+        when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
+        when 'discard_dead' then call outbox.discard_dead(errand.slice, done);
+        when 'erase' then call outbox.erase(seqs, done);
+        when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
+        when 'replay_events' then
+            errand.slice := (outbox.replay_some(seqs, errand.subscription, errand.new_ids)).rest;
+            insert into outbox.errands overriding system value select errand.* where cardinality(errand.slice) > 0;
+        else null;
+    end case;
+    commit;
+end $$;
+
 create or replace function outbox.as_jsonb(payload json) returns jsonb language plpgsql immutable as $$
 begin
     return payload::jsonb;
@@ -426,6 +464,77 @@ create type outbox.filter_path as (tenant text collate "C", pattern text collate
 
 create type outbox.filter_pass as (place bigint, subscription integer, unreadable boolean);
 
+create or replace function outbox.refuse_commit() returns void language plpgsql as $$
+begin
+    raise invalid_transaction_termination
+    using message = 'a handler cannot commit: its changes commit with the acknowledgement';
+end $$;
+
+create or replace function outbox.begin_handler(milliseconds integer) returns text language plpgsql as $$
+begin
+    execute 'declare outbox_guard cursor with hold for select outbox.refuse_commit()';
+    return set_config('idle_in_transaction_session_timeout', milliseconds::text, true)
+        || set_config('statement_timeout', milliseconds::text, true);
+end $$;
+
+create or replace function outbox.finish_handler(
+    target integer, seqs bigint[], leases bigint[], seconds real, milliseconds_left integer
+) returns text language plpgsql as $$
+declare
+    guard refcursor := 'outbox_guard';
+begin
+    close guard; -- fails in any transaction but the one that `begin_handler` began
+    set constraints all immediate; -- now, so that the commit has nothing left to wait for
+    perform outbox.add_receipts(target, seqs, leases, seconds);
+    return set_config('idle_in_transaction_session_timeout', milliseconds_left::text, true);
+end $$;
+
+create or replace function outbox.receipt_id(message_id uuid, event_id uuid) returns uuid language sql immutable
+return coalesce(message_id, event_id, '00000000-0000-0000-0000-000000000000');
+
+create or replace function outbox.add_receipts(target integer, seqs bigint[], leases bigint[], seconds real) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    added integer;
+begin
+    insert into outbox.receipts
+    select p.event_seq, target, outbox.receipt_id(p.message_id, p.event_id), add_receipts.seconds
+    from unnest(seqs, leases) given (seq, lease),
+    lateral (select event_seq, message_id, event_id from outbox.pending
+             where event_seq = given.seq and subscription = target and lease = given.lease offset 0) p
+    on conflict do nothing;
+    get diagnostics added = row_count;
+    if added < cardinality(seqs) then
+        raise sqlstate 'OB001' using message = 'this delivery has been handled already, or its lease was lost';
+    end if;
+end $$;
+
+create or replace function outbox.seconds_on_receipt(seq bigint, target integer, message uuid, event uuid) returns real
+language plpgsql stable as $$
+begin
+    return (select seconds from outbox.receipts
+            where event_seq = seq and subscription = target and message_id = outbox.receipt_id(message, event));
+end $$;
+
+create type outbox.outcome as (
+    event_seq bigint,
+    subscription integer,
+    lease bigint,
+    verdict text, -- delivered, retry, split or regrouped (out of a failed batch), later, dead or released
+    attempt integer,
+    seconds real, -- null if no request was made
+    status smallint,
+    error_code text,
+    error text,
+    response text,
+    trace_id text,
+    delay double precision,
+    chunks_sent integer,
+    version integer -- of the subscription, for a dead letter
+);
+
 create or replace function outbox.hasten_retries(target integer, asked boolean = true) returns void language plpgsql as $$
 begin
     insert into outbox.hastenings (subscription, asked) values (target, asked);
@@ -441,7 +550,7 @@ begin
     select array_agg(ctid), count(*), max(due) into rows, done, reached from (
         select ctid, due from outbox.pending p
         where subscription = request.subscription and due >= greatest(now(), request.reached)
-          and (attempts > 0 or alone) and lease is null and (request.asked or not hastened)
+          and (attempts > 0 or alone or put_off) and lease is null and (request.asked or not (hastened or put_off))
           and (select true from outbox.attempt_log a
                where a.event_seq = p.event_seq and a.subscription = p.subscription
                  and a.finished_at > request.made_at limit 1) is null
@@ -495,6 +604,7 @@ begin
     rows := array(
         select ctid from outbox.pending p
         where event_seq between first_seq and last_seq and (lease_until > horizon + '1 second' or (due > horizon and case
+            when put_off then false
             when attempts = 0 and not alone then (select deliver_at > now() from outbox.events where seq = p.event_seq) is not true
             else (select min(finished_at) > horizon from outbox.attempt_log a
                   where a.event_seq = p.event_seq and a.subscription = p.subscription and a.attempt = greatest(p.attempts, 1))
@@ -686,6 +796,7 @@ begin
     delete from outbox.attempt_log where event_seq = any(seqs);
     delete from outbox.dead where event_seq = any(seqs);
     delete from outbox.unsent where event_seq = any(seqs);
+    delete from outbox.receipts where event_seq = any(seqs);
 end $$;
 
 create or replace function outbox.delete_events(seqs bigint[]) returns integer language plpgsql
@@ -734,11 +845,14 @@ as $$
 declare
     cutoff constant timestamptz := now() - retention;
     old bigint[];
+    any_old boolean;
 begin
-    select array_agg(seq) filter (where created_at < cutoff), max(seq) into old, after_seq
-    from (select seq, created_at from outbox.events where seq > after_seq order by seq limit 1000) slice;
+    select array_agg(seq) filter (where created_at < cutoff and (deliver_at is null or outbox.has_come(seq))), max(seq),
+           bool_or(created_at < cutoff)
+    into old, after_seq, any_old
+    from (select seq, created_at, deliver_at from outbox.events where seq > after_seq order by seq limit 1000) slice;
     pruned := 0;
-    if old is null then
+    if any_old is not true then
         after_seq := null;
         return;
     end if;
@@ -762,31 +876,26 @@ begin
     commit;
 end $$;
 
-create or replace procedure outbox.replay_events(
-    seqs bigint[], target integer, new_ids boolean, inout done integer = null
-) language plpgsql as $$
+create or replace function outbox.replay_some(seqs bigint[], target integer, new_ids boolean, out done integer, out rest bigint[])
+language plpgsql as $$
 declare
-    slice record;
+    slice record := outbox.match_events(array(
+        select seq from unnest(seqs) seq
+        where (select true from outbox.unrouted where event_seq = seq) is null order by seq
+    ), null, 'replay', target);
 begin
-    done := 0;
-    while cardinality(seqs) > 0 loop
-        call outbox.begin_read_committed();
-        begin
-            perform outbox.borrow_lanes();
-            slice := outbox.match_events(array(
-                select seq from unnest(seqs) seq
-                where (select true from outbox.unrouted where event_seq = seq) is null order by seq
-            ), null, 'replay', target);
-            done := done + outbox.requeue(outbox.as_replays(slice.matches, new_ids));
-            seqs := array(select seq from unnest(seqs) seq where seq > slice.through);
-        exception when lock_not_available then
-            if done = 0 then
-                raise;
-            end if;
-            perform pg_sleep(1); -- a caller that tried again would repeat what is done
-        end;
-        commit;
-    end loop;
+    done := outbox.requeue(outbox.as_replays(slice.matches, new_ids));
+    rest := array(select seq from unnest(seqs) seq where seq > slice.through);
+end $$;
+
+create or replace procedure outbox.replay_events(
+    seqs bigint[], target integer, new_ids boolean, inout done integer = null, inout rest bigint[] = null
+) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    select * into done, rest from outbox.replay_some(seqs, target, new_ids);
+    commit;
 end $$;
 
 create or replace function outbox.forget_namesakes(seqs bigint[]) returns void language plpgsql as $$
@@ -866,6 +975,103 @@ begin
     end if;
 end $$;
 
+create or replace function outbox.take_scheduled(event_id uuid) returns bigint language plpgsql as $$
+declare
+    event record;
+begin
+    select seq, deliver_at into event from outbox.events where id = event_id and deliver_at > clock_timestamp() for update;
+    if not found or event.deliver_at <= clock_timestamp() or coalesce(
+        (select true from outbox.attempt_log where event_seq = event.seq limit 1),
+        (select true from outbox.pending where event_seq = event.seq and (lease is not null or put_off) limit 1)
+    ) then
+        return null;
+    end if;
+    insert into outbox.retimed values (event.seq);
+    return event.seq;
+end $$;
+
+create or replace function outbox.cancel(event_id uuid) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    taken constant bigint := outbox.take_scheduled(event_id);
+begin
+    delete from outbox.events where seq = taken;
+    return found;
+end $$;
+
+create or replace function outbox.reschedule(event_id uuid, deliver_at timestamptz) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    taken bigint;
+begin
+    if deliver_at is null then
+        raise null_value_not_allowed using message = 'deliver_at must be a time; now() sends the event at once';
+    end if;
+    taken := outbox.take_scheduled(event_id);
+    set local outbox.rescheduling = 'on';
+    update outbox.events set deliver_at = reschedule.deliver_at where seq = taken;
+    set local outbox.rescheduling = 'off';
+    perform outbox.ask_for_sweep() where taken is not null and deliver_at < clock_timestamp() + '10 seconds';
+    return taken is not null;
+end $$;
+
+create or replace function outbox.has_come(event_seq bigint) returns boolean language plpgsql as $$
+begin
+    perform from outbox.events where seq = event_seq and deliver_at <= now() for share skip locked;
+    return found;
+end $$;
+
+create or replace function outbox.put_off_retimed(target integer) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    rows tid[];
+    times timestamptz[];
+begin
+    select array_agg(p.ctid), array_agg(greatest(e.deliver_at, now() + least('5 s', greatest('100 ms', (now() - e.deliver_at) / 2))))
+    into rows, times
+    from (select ctid, event_seq from outbox.pending
+          where subscription = target and due <= now() and lane is null and lease is null
+          order by due limit 1000 for update skip locked) p
+    left join lateral (select seq, deliver_at from outbox.events where seq = p.event_seq offset 0) e on true
+    where case when e.seq is null then (select true from outbox.retimed where event_seq = p.event_seq limit 1)
+               when e.deliver_at is not null then not outbox.has_come(e.seq) end;
+    update outbox.pending p set due = later.due from unnest(rows, times) later (row, due) where p.ctid = later.row;
+end $$;
+
+create or replace function outbox.follow_some_events() returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    seqs bigint[];
+    cancelled bigint[];
+    rows tid[];
+begin
+    with taken as (
+        delete from outbox.retimed
+        where ctid = any(array(select ctid from outbox.retimed order by event_seq limit 500)) returning event_seq
+    )
+    select array_agg(event_seq), array_agg(event_seq) filter (where (select true from outbox.events where seq = event_seq) is null)
+    into seqs, cancelled from taken;
+    perform outbox.require_full_view(), outbox.withdraw(outbox.deliveries_of(cancelled)), outbox.delete_history(cancelled);
+    rows := array(
+        select ctid from outbox.pending
+        where event_seq = any(seqs) and lane is null and lease is null and attempts = 0 and not (alone or put_off) for update
+    );
+    update outbox.pending p set due = greatest(clock_timestamp(), (select deliver_at from outbox.events where seq = p.event_seq))
+    where ctid = any(rows);
+    perform outbox.ask_for_sweep() where cardinality(rows) > 0;
+    return seqs is not null;
+end $$;
+
+create or replace procedure outbox.follow_events(inout more boolean = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes(); -- so it sees what a routing pass has made of the old time
+    more := outbox.follow_some_events();
+    commit;
+end $$;
+
 create or replace function outbox.installed(out version integer, out oldest_release text) language sql stable as $$
     select version, oldest_release from outbox.migrations union all values (2, '0.2.0') order by 1 desc limit 1
 $$;
@@ -931,23 +1137,6 @@ exception when check_violation then
     return (select sum(outbox.store_sealed(jsonb_build_array(one))) from jsonb_array_elements(rows) one);
 end $$;
 
-create type outbox.outcome as (
-    event_seq bigint,
-    subscription integer,
-    lease bigint,
-    verdict text, -- delivered, retry, split (out of a failed batch), dead or released
-    attempt integer,
-    seconds real, -- null if no request was made
-    status smallint,
-    error_code text,
-    error text,
-    response text,
-    trace_id text,
-    delay double precision,
-    chunks_sent integer,
-    version integer -- of the subscription, for a dead letter
-);
-
 create or replace function outbox.announce(event_type text, s outbox.subscriptions, event_key text, details jsonb)
 returns void language plpgsql as $$
 begin
@@ -988,19 +1177,6 @@ begin
     )
     select coalesce(array_agg(distinct subscription), '{}') into promoted from next;
     return promoted;
-end $$;
-
-create or replace function outbox.acknowledge(outcome json) returns void language plpgsql as $$
-begin
-    if (outbox.apply_outcomes(json_build_array(outcome))).applied = 0 then
-        raise lock_not_available using message = 'the lease on this delivery was lost';
-    end if;
-end $$;
-
-create or replace function outbox.refuse_commit() returns void language plpgsql as $$
-begin
-    raise invalid_transaction_termination
-    using message = 'a handler cannot commit: its changes commit with the acknowledgement';
 end $$;
 
 create or replace function outbox.tidy_subscription(s outbox.subscriptions) returns outbox.subscriptions
@@ -1604,7 +1780,7 @@ declare
 begin
     call outbox.begin_read_committed();
     reports := outbox.health_that_counts(health);
-    changed := (outbox.apply_outcomes(outcomes)).promoted;
+    changed := outbox.apply_outcomes(outcomes);
     deferred := '{}';
     foreach h in array reports loop
         if outbox.record_health(h, threshold, disable_after) then
@@ -1787,6 +1963,7 @@ declare
     batch outbox.new_event[] := array(
         select e from json_populate_recordset(null::outbox.new_event, events) e
     );
+    notes constant jsonb[] := array(select metadata::jsonb from json_to_recordset(events) e (metadata text));
     ids uuid[];
 begin
     if exists (select from unnest(batch) e where e.idempotency_key is not null)
@@ -1794,15 +1971,15 @@ begin
     then
         return array(
             select outbox.emit(e.type, e.payload, e.key, e.tenant, e.idempotency_key, e.deliver_at,
-                               traceparent, tracestate)
-            from unnest(batch) e
+                               traceparent, tracestate, e.metadata)
+            from unnest(batch, notes) e (type, payload, key, tenant, idempotency_key, deliver_at, metadata)
         );
     end if;
     with added as (
-        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate)
+        insert into outbox.events (type, payload, key, tenant, deliver_at, traceparent, tracestate, metadata)
         select e.type, e.payload::json, e.key, e.tenant, e.deliver_at,
-               emit_many.traceparent, emit_many.tracestate
-        from unnest(batch) e
+               emit_many.traceparent, emit_many.tracestate, e.metadata
+        from unnest(batch, notes) e (type, payload, key, tenant, idempotency_key, deliver_at, metadata)
         returning id, seq
     )
     select coalesce(array_agg(id order by seq), '{}') into ids from added;
@@ -1810,6 +1987,107 @@ begin
 end $$;
 
 create type outbox.filter_trial as (place bigint, seq bigint, paths outbox.filter_path[]);
+
+create or replace function outbox.in_view_of_receipt(given outbox.outcome, p outbox.pending) returns outbox.outcome
+language plpgsql stable as $$
+declare
+    seconds constant real := outbox.seconds_on_receipt(p.event_seq, p.subscription, p.message_id, p.event_id);
+begin
+    if seconds is not null then
+        select 'delivered', p.attempts + 1, seconds, null, null into given.verdict, given.attempt, given.seconds,
+               given.error_code, given.error;
+    end if;
+    return given;
+end $$;
+
+create or replace function outbox.bury(row_id tid, o outbox.outcome) returns boolean language plpgsql as $$
+declare
+    p outbox.pending;
+    s outbox.subscriptions;
+    event record;
+begin
+    select * into p from outbox.pending where ctid = row_id;
+    select * into s from outbox.subscriptions where number = o.subscription;
+    if not found then
+        return false;
+    end if;
+    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id)
+    values (o.event_seq, o.subscription, o.attempt, o.error_code, o.error, p.size_cap, p.message_id);
+    select id, type into event from outbox.events where seq = o.event_seq;
+    if not starts_with(event.type, 'outbox.') then
+        perform outbox.announce('outbox.delivery.dead', s, event.id::text, jsonb_build_object(
+            'event_id', event.id, 'event_type', event.type, 'attempts', o.attempt, 'error_code', o.error_code
+        ));
+    end if;
+    if s.hold_on_dead_letter and p.lane is not null and p.due is not null then
+        update outbox.pending set held = true, due = null, lease = null, lease_until = null where ctid = row_id;
+        return true;
+    end if;
+    return false;
+end $$;
+
+create or replace function outbox.apply_outcomes(outcomes json) returns integer[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    finished tid[];
+    other_rows tid[];
+    others outbox.outcome[];
+    o outbox.outcome;
+    settled_at timestamptz;
+begin
+    if not outbox.try_lock_lanes() then
+        perform outbox.lock_lanes(exclusive => false) where exists (
+            select from json_populate_recordset(null::outbox.outcome, outcomes) given
+            where given.verdict = 'dead' or (select lane is not null from outbox.pending
+                                             where event_seq = given.event_seq and subscription = given.subscription)
+        );
+    end if;
+    set local lock_timeout = '2s'; -- routing waits for this transaction
+    with owned as materialized (
+        select case when given.verdict = 'delivered' then given else outbox.in_view_of_receipt(given, whole) end as given,
+               row, (whole).size_cap
+        from json_populate_recordset(null::outbox.outcome, outcomes) given,
+        lateral (
+            select ctid as row, p as whole from outbox.pending p
+            where event_seq = given.event_seq and subscription = given.subscription and lease = given.lease
+            for update
+        ) p
+    ), logged as (
+        insert into outbox.attempt_log
+        select event_seq, clock_timestamp(), subscription, attempt, seconds, size_cap, status, error_code,
+               error, response, trace_id
+        from (select (given).*, size_cap from owned) attempts where seconds is not null
+    )
+    select array_agg(row) filter (where (given).verdict = 'delivered'),
+           array_agg(row) filter (where (given).verdict <> 'delivered'),
+           array_agg(given) filter (where (given).verdict <> 'delivered')
+    into finished, other_rows, others from owned;
+
+    settled_at := clock_timestamp(); -- once, so that a batch is due again all together
+    for place in 1 .. coalesce(cardinality(others), 0) loop
+        o := others[place];
+        if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
+            o.verdict := 'retry'; -- what has changed meanwhile may be its mend
+            o.delay := 0;
+        end if;
+        if o.verdict <> 'dead' then
+            update outbox.pending set
+                lease = null, lease_until = null, watched = false,
+                lost_leases = case when o.verdict = 'released' then lost_leases else 0 end,
+                attempts = case when o.verdict = 'retry' then o.attempt else attempts end,
+                alone = alone or o.verdict = 'split',
+                put_off = o.verdict = 'later' or (put_off and o.verdict = 'released'),
+                chunks_sent = coalesce(o.chunks_sent, 0),
+                due = case when due is null or o.verdict = 'released' then due
+                           else settled_at + make_interval(secs => coalesce(o.delay, 0)) end
+            where ctid = other_rows[place];
+        elsif not outbox.bury(other_rows[place], o) then
+            finished := array_append(finished, other_rows[place]);
+        end if;
+    end loop;
+    return outbox.finish(finished);
+end $$;
 
 create or replace function outbox.candidates(event_tenant text, event_type text) returns setof integer
 language sql stable as $$
@@ -1842,94 +2120,6 @@ $$;
 
 create or replace function outbox.overlap(one text, other text) returns text language sql immutable
 return case when other = any(outbox.patterns(one)) then one when one = any(outbox.patterns(other)) then other end;
-
-create or replace function outbox.bury(row_id tid, o outbox.outcome) returns boolean language plpgsql as $$
-declare
-    p outbox.pending;
-    s outbox.subscriptions;
-    event record;
-begin
-    select * into p from outbox.pending where ctid = row_id;
-    select * into s from outbox.subscriptions where number = o.subscription;
-    if not found then
-        return false;
-    end if;
-    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id)
-    values (o.event_seq, o.subscription, o.attempt, o.error_code, o.error, p.size_cap, p.message_id);
-    select id, type into event from outbox.events where seq = o.event_seq;
-    if not starts_with(event.type, 'outbox.') then
-        perform outbox.announce('outbox.delivery.dead', s, event.id::text, jsonb_build_object(
-            'event_id', event.id, 'event_type', event.type, 'attempts', o.attempt, 'error_code', o.error_code
-        ));
-    end if;
-    if s.hold_on_dead_letter and p.lane is not null and p.due is not null then
-        update outbox.pending set held = true, due = null, lease = null, lease_until = null where ctid = row_id;
-        return true;
-    end if;
-    return false;
-end $$;
-
-create or replace function outbox.apply_outcomes(outcomes json, out applied integer, out promoted integer[])
-language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
-as $$
-declare
-    finished tid[];
-    other_rows tid[];
-    others outbox.outcome[];
-    o outbox.outcome;
-    settled_at timestamptz;
-begin
-    if not outbox.try_lock_lanes() then
-        perform outbox.lock_lanes(exclusive => false) where exists (
-            select from json_populate_recordset(null::outbox.outcome, outcomes) given
-            where given.verdict = 'dead' or (select lane is not null from outbox.pending
-                                             where event_seq = given.event_seq and subscription = given.subscription)
-        );
-    end if;
-    set local lock_timeout = '2s'; -- routing waits for this transaction
-    with owned as materialized (
-        select given, p.* from json_populate_recordset(null::outbox.outcome, outcomes) given,
-        lateral (
-            select ctid as row, size_cap from outbox.pending
-            where event_seq = given.event_seq and subscription = given.subscription and lease = given.lease
-            for update
-        ) p
-    ), logged as (
-        insert into outbox.attempt_log
-        select event_seq, clock_timestamp(), subscription, attempt, seconds, size_cap, status, error_code,
-               error, response, trace_id
-        from (select (given).*, size_cap from owned) attempts where seconds is not null
-    )
-    select count(*),
-           array_agg(row) filter (where (given).verdict = 'delivered'),
-           array_agg(row) filter (where (given).verdict <> 'delivered'),
-           array_agg(given) filter (where (given).verdict <> 'delivered')
-    into applied, finished, other_rows, others from owned;
-
-    settled_at := clock_timestamp(); -- once, so that a batch is due again all together
-    for place in 1 .. coalesce(cardinality(others), 0) loop
-        o := others[place];
-        if o.version <> (select version from outbox.subscriptions where number = o.subscription) then
-            o.verdict := 'retry'; -- what has changed meanwhile may be its mend
-            o.delay := 0;
-        end if;
-        if o.verdict <> 'dead' then
-            update outbox.pending set
-                lease = null, lease_until = null, watched = false,
-                lost_leases = case when o.verdict = 'released' then lost_leases else 0 end,
-                attempts = case when o.verdict = 'retry' then o.attempt else attempts end,
-                alone = alone or o.verdict = 'split',
-                chunks_sent = coalesce(o.chunks_sent, 0),
-                due = case when due is null or o.verdict = 'released' then due
-                           else settled_at + make_interval(secs => coalesce(o.delay, 0)) end
-            where ctid = other_rows[place];
-        elsif not outbox.bury(other_rows[place], o) then
-            finished := array_append(finished, other_rows[place]);
-        end if;
-    end loop;
-    promoted := outbox.finish(finished);
-end $$;
 
 create or replace function outbox.advance_horizon(previous outbox.horizon) returns outbox.horizon
 language plpgsql
@@ -2129,7 +2319,11 @@ begin
                to_char(e.created_at at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'),
                greatest(0, date_part('epoch', now() - greatest(e.created_at, e.deliver_at))),
                outbox.read_trace(e.traceparent, e.tracestate), p.attempts, p.chunks_sent, p.size_cap,
-               p.alone, p.unreadable, p.due is null, p.lost_leases
+               p.alone, p.unreadable, p.due is null, p.lost_leases,
+               case when p.lost_leases > 0 or p.attempts > 0 or p.alone
+                    then outbox.seconds_on_receipt(p.event_seq, p.subscription, p.message_id, p.event_id) is not null
+                    else false end,
+               case when not p.self_service then e.metadata::text end
            )) filter (where e.id is not null),
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
@@ -2140,6 +2334,7 @@ begin
     left join lateral (
         select * from outbox.events where seq = p.event_seq and (id = p.event_id) is not false
            and outbox.may_receive(p.tenant, p.self_service, tenant, type, id)
+           and (deliver_at is null or outbox.has_come(seq))
         offset 0
     ) e on true;
 
@@ -2147,6 +2342,7 @@ begin
         perform outbox.require_full_view();
         update outbox.pending p set lease = null, lease_until = null from unnest(refused) r
         where p.event_seq = r.event_seq and p.subscription = r.subscription;
+        perform outbox.put_off_retimed(subscription) from (select distinct subscription from unnest(refused)) r;
         perform outbox.mend(array(
             select v::outbox.violation from unnest(refused) r,
             lateral (select * from outbox.violations()
@@ -2402,7 +2598,9 @@ create or replace function outbox.violations() returns setof outbox.violation la
         when s.number is null then
             case when (select true from outbox.removals where subscription = p.subscription) is null
                  then 'no subscription' end
-        when e.id is null or e.id <> p.event_id then 'no event'
+        when e.id is null or e.id <> p.event_id then
+            case when e.id is not null or (select true from outbox.retimed where event_seq = p.event_seq limit 1) is null
+                 then 'no event' end
         when not outbox.fits_tenant(s.tenant, e.tenant) then 'wrong tenant'
         when not outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id) then 'not for the tenant'
         when p.lane is not null and (p.due is not null or p.held) <> ((

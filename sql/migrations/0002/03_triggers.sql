@@ -6,10 +6,24 @@ from (values
     ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.hidden', 'outbox.pending'),
     ('table', 'r', 'outbox.hastenings', 'outbox.pending'),
+    ('table', 'r', 'outbox.receipts', 'outbox.pending'),
+    ('table', 'r', 'outbox.retimed', 'outbox.pending'),
+    ('table', 'r', 'outbox.errands', 'outbox.pending'),
+    ('sequence', 's', 'outbox.errands_id_seq', 'outbox.positions'),
     ('sequence', 's', 'outbox.subscription_numbers', 'outbox.positions')
 ) pairs (kind, code, new_name, old_name)
 join pg_class new on new.oid = new_name::regclass
-join pg_class old on old.oid = old_name::regclass;
+join pg_class old on old.oid = old_name::regclass
+order by kind desc; -- a table's own sequence changes owner only with the table
+
+select outbox.set_privileges('routine ' || new.oid::regprocedure, coalesce(new.proacl, acldefault('f', new.proowner)),
+                             old.proowner, coalesce(old.proacl, acldefault('f', old.proowner)))
+from pg_proc new, pg_proc old
+where new.proname = 'emit' and new.pronamespace = old.pronamespace and old.oid = 'outbox.emit_of_version_1'::regproc;
+
+select outbox.set_privileges('domain outbox.metadata', coalesce(new.typacl, acldefault('T', new.typowner)),
+                             old.typowner, coalesce(old.typacl, acldefault('T', old.typowner)))
+from pg_type new, pg_type old where new.oid = 'outbox.metadata'::regtype and old.oid = 'outbox.payload'::regtype;
 
 create trigger check_subscription before insert or update on outbox.subscriptions
     for each row execute function outbox.check_subscription();

@@ -94,6 +94,10 @@ def store_unfinished_work():
         "delete from outbox.pending where due is not null and subscription = "
         "(select number from outbox.subscriptions where name = 'headless')"
     )
+    # The longest that an open circuit waits, so that no probe comes in the middle of the test.
+    db.execute(
+        "update outbox.subscriptions set probe_at = now() + '1 minute' where name = 'tripped'"
+    )
     admin.subscriptions.remove("removed", force=True)
     subscribe("backfilled", starting_seq=0)
     db.execute(

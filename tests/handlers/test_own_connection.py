@@ -5,7 +5,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from outbox_relay import InvalidInput, Relay, emit_in_tx
+from outbox_relay import Relay, emit_in_tx
 from outbox_relay.testing import deliver_until_idle
 from tests.support.outbox import data_of, wait_until
 
@@ -28,10 +28,7 @@ def relay_that(after_storing):
     return relay
 
 
-@pytest.fixture(autouse=True)
-def effects(outbox):
-    outbox.db.execute("create table effects (payload text, n serial)")
-    return lambda: [payload for (payload,) in outbox.rows("select payload from effects order by n")]
+pytestmark = pytest.mark.usefixtures("effects")
 
 
 def test_changes_and_new_events_commit_only_with_a_success(outbox, receiver, effects, caplog):
@@ -47,7 +44,9 @@ def test_changes_and_new_events_commit_only_with_a_success(outbox, receiver, eff
     assert effects() == data_of(receiver.requests) == ["card-1", "card-2"]
     assert outbox.count("outbox.attempts where error = 'ValueError: cannot take card-1'") == 1
     assert "ValueError" in caplog.text
-    assert not any("card-1" in str(vars(record)) for record in caplog.records)
+    assert "card-1" not in caplog.text
+    tracked = [record.exc_info[1] for record in caplog.records if record.levelname == "ERROR"]
+    assert [str(error) for error in tracked] == ["cannot take card-1", "cannot take card-2"]
 
 
 async def swallow_failure(conn, _):
@@ -192,7 +191,7 @@ def test_only_a_replica_with_the_handler_claims_and_it_is_told_at_once(outbox, e
 def test_the_command_and_the_test_helper_run_an_apps_handlers(outbox, effects):
     outbox.subscribe("handler:work")
     outbox.emit("by command")
-    outbox.ok("run", "--drain", "--app", "tests.relay.test_handlers:app")
+    outbox.ok("run", "--drain", "--app", "tests.handlers.test_own_connection:app")
     outbox.emit("by helper")
     deliver_until_idle(outbox.url, app, encryption_key=outbox.settings["encryption_key"])
     assert effects() == ["by command", "by helper"]
@@ -213,13 +212,6 @@ async def test_cancelling_run_finishes_the_work_in_hand(outbox, effects):
     with pytest.raises(asyncio.CancelledError):
         await running
     assert effects() == ["1"]
-
-
-def test_a_handler_must_be_async_and_named_once():
-    with pytest.raises(InvalidInput, match="async def"):
-        Relay().handler("plain")(print)
-    with pytest.raises(InvalidInput, match="already"):
-        app.handler("work")(store)
 
 
 def test_a_replay_runs_a_handler_again_only_with_new_ids(outbox, effects):
@@ -247,3 +239,32 @@ def test_what_one_handler_sets_does_not_reach_the_next(outbox):
     backends, tenants = zip(*seen, strict=True)
     assert len(set(backends)) < 4
     assert not any(tenants)
+
+
+def test_under_a_backlog_no_transaction_is_left_open_or_shared(outbox, effects):
+    transactions = set()
+
+    async def note(conn, event):
+        cursor = await conn.execute("select txid_current(), current_setting('app.n', true)")
+        transaction, left_over = await cursor.fetchone()
+        await conn.execute(f"set app.n = {event.payload}")
+        if left_over or (event.payload % 7 == 0 and event.attempt == 1):
+            raise ValueError
+        transactions.add(transaction)
+
+    outbox.subscribe("handler:work", max_attempts=2)
+    outbox.emit_many(range(300))
+    outbox.start(relay_that(note))
+    outbox.wait_until_idle()
+    assert sorted(map(int, effects())) == [*range(300)]
+    assert len(transactions) == 300
+    open_ones = "pg_stat_activity where state ~ 'in transaction' and datname = current_database()"
+    wait_until(lambda: not outbox.count(open_ones), 5)
+
+
+def test_the_commands_log_shows_where_a_handler_failed_and_no_payload(outbox):
+    outbox.subscribe("handler:work", max_attempts=1)
+    outbox.db.execute("alter table effects add check (payload = '')")
+    outbox.emit("card-1")
+    log = outbox.cli("run", "--drain", "--app", "tests.handlers.test_own_connection:app").stderr
+    assert ("CheckViolation" in log, "in store" in log, "card-1" in log) == (True, True, False)

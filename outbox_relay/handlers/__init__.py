@@ -1,0 +1,1 @@
+"""Python handlers, as an application writes them. `destinations/handler/` runs them."""

@@ -1,0 +1,27 @@
+-- Operations that were asked for in an application's transaction, and that a relay carries out.
+
+-- Carries out the oldest, in the transaction that deletes it. `more` is false when none was left.
+create procedure outbox.run_errand(inout more boolean = null) language plpgsql as $$
+declare
+    errand outbox.errands;
+    seqs bigint[];
+    done integer;
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    delete from outbox.errands where id = (select min(id) from outbox.errands) returning * into errand;
+    more := found;
+    -- The numbering of events may have been restarted meanwhile.
+    seqs := array(select seq from outbox.events where seq = any(errand.slice) and created_at <= errand.made_at);
+    case errand.operation
+        when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
+        when 'discard_dead' then call outbox.discard_dead(errand.slice, done);
+        when 'erase' then call outbox.erase(seqs, done);
+        when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
+        when 'replay_events' then
+            errand.slice := (outbox.replay_some(seqs, errand.subscription, errand.new_ids)).rest;
+            insert into outbox.errands overriding system value select errand.* where cardinality(errand.slice) > 0;
+        else null;
+    end case;
+    commit;
+end $$;

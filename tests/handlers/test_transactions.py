@@ -1,0 +1,349 @@
+"""Exactly once, on every kind of transaction."""
+
+import asyncio
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+import sqlalchemy
+
+from outbox_relay import InvalidInput, Reject, Relay, RetryLater, emit_in_tx
+from tests.handlers.conftest import Effect, Kind, done
+from tests.support.outbox import wait_until
+
+pytestmark = pytest.mark.usefixtures("effects")
+
+
+async def store(tx, event):
+    await tx.store(event.payload)
+
+
+def attempts(outbox):
+    return [
+        code
+        for (code,) in outbox.rows("select error_code from outbox.attempts order by started_at")
+    ]
+
+
+def test_changes_and_emits_commit_once_after_failures_and_in_key_order(outbox, kind, effects):
+    async def fail_twice(tx, event):
+        if event.type == "order.paid":
+            await tx.store(event.payload)
+            await done(emit_in_tx(tx.given, "handled", event.payload))
+            if event.attempt < 3:
+                raise ValueError
+
+    outbox.emit_many(range(3), key=lambda _: "k")
+    outbox.deliver(kind.relay(fail_twice))
+    assert effects() == ["0", "1", "2"]
+    assert outbox.count("outbox.events where type = 'handled'") == 3
+
+
+@pytest.mark.parametrize("isolation", ["repeatable read", "serializable"])
+def test_a_session_keeps_its_isolation_level_while_its_lease_is_renewed(
+    outbox, session_kind, effects, isolation
+):
+    def lease_until():
+        with outbox.connect() as conn:
+            return conn.execute("select max(lease_until) from outbox.pending").fetchone()
+
+    async def outlast_a_renewal(tx, event):
+        level = (await tx.sql("show transaction_isolation")).scalar()
+        await tx.store(f"{event.payload} {level}")
+        before = lease_until()
+        await asyncio.to_thread(wait_until, lambda: lease_until() != before)
+
+    sessions = session_kind.sessions(session_kind.engine(isolation_level=isolation.upper()))
+    outbox.emit_many(range(2), key=lambda _: "k")
+    outbox.deliver(session_kind.relay(outlast_a_renewal, session=sessions), lease="2s")
+    assert effects() == [f"0 {isolation}", f"1 {isolation}"]
+
+
+async def commit(tx):
+    await done(tx.given.commit())
+
+
+async def commit_in_a_block(tx):
+    await commit(tx)
+    block = tx.given.begin()
+    if hasattr(block, "__aenter__"):
+        async with block:
+            await tx.store("second")
+    else:
+        with block:
+            await tx.store("second")
+
+
+async def roll_back_then_commit(tx):
+    await done(tx.given.flush())
+    await done(tx.given.rollback())
+    await tx.store("second")
+    await commit(tx)
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        (commit, ["first"]),
+        (commit_in_a_block, ["first", "second"]),
+        (roll_back_then_commit, ["second"]),
+    ],
+)
+def test_a_sessions_own_commit_is_not_final(outbox, session_kind, effects, step, kept):
+    async def commit_and_fail_once(tx, event):
+        await tx.store("first")
+        await step(tx)
+        if event.attempt == 1:
+            raise ValueError
+
+    outbox.emit()
+    outbox.deliver(session_kind.relay(commit_and_fail_once))
+    assert effects() == kept
+
+
+@pytest.mark.filterwarnings("ignore:nested transaction already")
+@pytest.mark.parametrize("way", ["sql", "connection"])
+def test_a_commit_underneath_the_session_is_refused(outbox, session_kind, effects, way):
+    async def force_a_commit(tx, event):
+        await tx.store(event.attempt)
+        await done(tx.given.flush())
+        if event.attempt == 1:
+            with suppress(Exception):
+                conn = await done(tx.given.connection())
+                await (tx.sql("commit") if way == "sql" else done(conn.commit()))
+            with suppress(Exception):
+                await done(tx.given.rollback())
+            await tx.store("afterwards")
+            await commit(tx)
+
+    outbox.emit()
+    outbox.deliver(session_kind.relay(force_a_commit))
+    assert (effects(), attempts(outbox)) == (["2"], ["HANDLER_ERROR", None])
+
+
+@pytest.mark.parametrize("name", ["conn", "session-psycopg", "session-psycopg2"])
+@pytest.mark.parametrize("outlives", ["time-out", "lease"])
+def test_a_thread_that_outlives_its_turn_cannot_commit_later(outbox, effects, name, outlives):
+    calls, go_on, ended = [], threading.Event(), threading.Event()
+
+    async def stall_once(tx, event):
+        calls.append(threading.current_thread())
+        await tx.sql(f"insert into effects values ('call {len(calls)}')")
+        if len(calls) == 1:
+            go_on.wait(60)
+            ended.set()
+
+    outbox.emit()
+    timeout = "1s" if outlives == "time-out" else "5m"
+    outbox.start(Kind(name, outbox).relay(stall_once, timeout=timeout), lease="2s")
+    wait_until(lambda: calls)
+    if outlives == "lease":
+        outbox.db.execute("update outbox.pending set lease = 1, lease_until = now()")
+    outbox.wait_until_idle()
+    # Its locks are free while the thread is still stuck.
+    open_ones = "pg_stat_activity where state ~ 'in transaction' and datname = current_database()"
+    wait_until(lambda: not outbox.count(open_ones))
+    go_on.set()
+    ended.wait()
+    outbox.emit()
+    outbox.wait_until_idle()
+    assert effects() == ["call 2", "call 3"]
+    assert attempts(outbox) == ["HANDLER_TIMEOUT"] * (outlives == "time-out") + [None, None]
+
+
+def test_a_stolen_lease_fails_the_commit(outbox, kind, effects):
+    calls = []
+
+    async def lose_lease_once(tx, event):
+        calls.append(event.attempt)
+        await tx.store(len(calls))
+        if len(calls) == 1:
+            with outbox.connect() as thief:
+                thief.execute("update outbox.pending set lease = 1, lease_until = now()")
+
+    outbox.emit()
+    outbox.deliver(kind.relay(lose_lease_once))
+    assert (effects(), calls) == (["2"], [1, 1])
+
+
+def test_connections_recover_after_the_database_restarts(own_server, kind):
+    own_server.db.execute("create table effects (payload text, n serial)")
+    kind._outbox = own_server
+    options = {}
+    if "session" in kind.name:
+        pool = sqlalchemy.AsyncAdaptedQueuePool if kind.is_async else sqlalchemy.QueuePool
+        options["session"] = kind.sessions(kind.engine(poolclass=pool))
+    own_server.start(kind.relay(store, **options))
+    for _ in range(2):
+        own_server.emit_many(range(20))
+        own_server.wait_until_idle()
+        own_server.server.stop("fast")
+        own_server.server.start()
+        own_server.db = own_server.connect(autocommit=True)
+    assert (own_server.count("effects"), set(attempts(own_server))) == (40, {None})
+
+
+def test_a_connection_lost_in_the_handler_costs_no_attempt(outbox, kind, effects):
+    calls = []
+
+    async def die_once(tx, event):
+        calls.append(event.attempt)
+        await tx.store("stored")
+        if len(calls) == 1:
+            await tx.sql("select pg_terminate_backend(pg_backend_pid())")
+
+    outbox.emit()
+    outbox.deliver(kind.relay(die_once))
+    assert (effects(), calls) == (["stored"], [1, 1])
+
+
+def test_what_committed_before_a_crash_is_settled_and_not_run_again(outbox, effects):
+    relay = Kind("conn", outbox).relay(store, batch_size=10)
+    asyncio.run(relay.with_settings(**outbox.settings).declare())
+    outbox.emit_many(range(3), key=lambda _: "k")
+    seqs = outbox.route() or outbox.claim(ability="handler:work")
+    outbox.db.execute("select outbox.add_receipts(1, %s::bigint[], '{1,1,1}', 0.5)", [seqs])
+    outbox.db.execute("update outbox.pending set lease_until = now()")
+    calls = []
+
+    async def note(_, events):
+        calls.extend(event.payload for event in events)
+
+    outbox.emit("next", key="k")
+    outbox.deliver(Kind("conn", outbox).relay(note, batch_size=10))
+    assert calls == ["next"]
+    assert outbox.count("outbox.deliveries where status = 'delivered' and attempts = 1") == 4
+    outbox.admin.prune("0")
+    assert outbox.count("outbox.receipts") == 0
+
+
+def test_a_session_on_another_database_is_refused_at_the_start(outbox, session_kind, new_database):
+    elsewhere = session_kind.engine(new_database(template_dbname="migrated"))
+    with pytest.raises(InvalidInput, match="work works on the database test_"):
+        outbox.start(session_kind.relay(store, session=session_kind.sessions(elsewhere)))
+
+
+def test_a_session_in_autocommit_or_without_the_grant_is_refused_by_name(outbox, session_kind):
+    def start(engine):
+        outbox.start(session_kind.relay(store, session=session_kind.sessions(engine)))
+
+    with pytest.raises(InvalidInput, match="AUTOCOMMIT"):
+        start(session_kind.engine(isolation_level="AUTOCOMMIT"))
+    with pytest.raises(InvalidInput, match=r"connects as shop_.*needs .*add_receipts"):
+        start(session_kind.engine(outbox.role("shop", "grant usage on schema outbox to shop;")))
+
+
+def test_the_documented_grants_are_enough_for_a_session(outbox, effects, pytestconfig):
+    grants = (pytestconfig.rootpath / "docs/examples/handler_grants.sql").read_text()
+    outbox.db.execute("revoke execute on all routines in schema outbox from public")
+    url = outbox.role("shop", f"{grants} grant all on effects, effects_n_seq to shop;")
+    kind = Kind("session-psycopg", outbox)
+    outbox.emit("granted")
+    outbox.deliver(kind.relay(store, session=kind.sessions(kind.engine(url))))
+    assert effects() == ["granted"]
+
+
+def test_a_model_bound_to_a_second_engine_is_not_written(outbox, session_kind, effects):
+    sessions = session_kind.sessions(session_kind.engine(), binds={Effect: session_kind.engine()})
+    outbox.emit()
+    outbox.deliver(session_kind.relay(store, session=sessions, max_attempts=1))
+    assert "second engine" in outbox.value("select error from outbox.dead_letters")
+    assert effects() == []
+
+
+def test_a_session_with_binds_works_through_pgbouncer(outbox, effects, pgbouncer_url):
+    kind = Kind("session-psycopg2", outbox)
+    sessions = kind.sessions(binds={Effect: kind.engine(pgbouncer_url)})
+    outbox.emit_many(range(30), key=lambda n: n % 3)
+    outbox.deliver(kind.relay(store, session=sessions))
+    assert sorted(map(int, effects())) == [*range(30)]
+
+
+def test_retry_later_spends_no_attempt_and_keeps_its_key_waiting(outbox, kind, effects):
+    calls = []
+
+    async def put_off(tx, event):
+        await tx.store(event.payload)
+        calls.append((event.payload, event.attempt, time.monotonic()))
+        if len(calls) <= 3:
+            raise RetryLater("1h" if len(calls) == 3 else 0.2)
+
+    first, _ = outbox.emit_many(["a", "b"], key=lambda _: "k")
+    outbox.start(kind.relay(put_off, max_attempts=1), failure_threshold=1, tick="50ms")
+    wait_until(lambda: outbox.count("outbox.pending where due > now() + '59 minutes'"))
+    assert (
+        "asked to try again later" in outbox.admin.events.story(first)["deliveries"][0]["waiting"]
+    )
+    assert outbox.value("select outbox.follow_clock(0, 9)") == 0
+    assert outbox.admin.subscriptions.show("work")["health"] == "healthy"
+    outbox.admin.subscriptions.retry("work")
+    outbox.wait_until_idle()
+    assert [call[:2] for call in calls] == [("a", 1)] * 4 + [("b", 1)]
+    assert calls[1][2] - calls[0][2] >= 0.2
+    assert effects() == ["a", "b"]
+
+
+def test_reject_makes_a_dead_letter_now_and_opens_no_circuit(outbox, kind, effects):
+    async def reject(tx, event):
+        await tx.store(event.payload)
+        if event.payload < 12:
+            raise Reject("no such\norder")
+
+    outbox.emit_many(range(13), key=lambda _: "k")
+    outbox.deliver(kind.relay(reject), disable_after="0")
+    letters = "select distinct attempts, error_code, error from outbox.dead_letters"
+    assert outbox.rows(letters) == [(1, "HANDLER_REJECTED", "no such order")]
+    assert effects() == ["12"]
+
+
+@pytest.mark.parametrize("failure", [ValueError, Reject])
+def test_one_bad_event_in_a_batch_becomes_a_dead_letter_alone(outbox, kind, effects, failure):
+    sizes = []
+
+    async def load(tx, events):
+        sizes.append(len(events))
+        for event in events:
+            await tx.store(event.payload)
+            if event.payload == 17:
+                raise failure("bad")
+
+    outbox.emit_many(range(40), key=lambda n: n % 4)
+    outbox.deliver(kind.relay(load, batch_size=20, max_attempts=2))
+    stored = [*map(int, effects())]
+    assert sorted(stored) == [n for n in range(40) if n != 17]
+    assert all(
+        [n for n in stored if n % 4 == key] == sorted(n for n in stored if n % 4 == key)
+        for key in range(4)
+    )
+    assert outbox.count("outbox.dead_letters") == 1
+    assert 1 < max(sizes) <= 20
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_handlers_without_a_transaction_outnumber_the_connections(outbox, is_async):
+    relay, inside, most = Relay(), set(), {"held": 0, "free": 0}
+
+    async def wait(name, event):
+        inside.add((name, event.id))
+        most[name] = max(most[name], len([n for n, _ in [*inside] if n == name]))
+        await asyncio.sleep(0.05)
+        inside.discard((name, event.id))
+
+    async def free(event):
+        await wait("free", event)
+
+    async def held(_, event):
+        await wait("held", event)
+
+    if is_async:
+        relay.handler("free", types="free", transactional=False)(free)
+        relay.handler("held", types="held")(held)
+    else:
+        relay.handler("free", types="free", transactional=False)(lambda e: asyncio.run(free(e)))
+        relay.handler("held", types="held")(lambda c, e: asyncio.run(held(c, e)))
+    outbox.emit_many(range(600), type="free")
+    outbox.emit_many(range(20), type="held")
+    outbox.deliver(relay, handler_connections=3)
+    assert most["held"] == 3 < 10 < most["free"]
+    assert outbox.count("outbox.deliveries where status = 'delivered'") == 620
