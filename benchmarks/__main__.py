@@ -12,6 +12,7 @@ from benchmarks import (
     distance,
     endpoints,
     graphile,
+    handling,
     live,
     neighbours,
     operations,
@@ -68,6 +69,10 @@ GROUPS = {
     "distance": (
         {"1 key": distance.one_key, "1 key, 5 ms away": distance.one_key_far_away},
         [("1 key, 5 ms away", "1 key", "rate")],
+    ),
+    "handlers": (
+        handling.CASES,
+        [(name, "pgqueuer", "rate") for name in ("async def", "batches of 500")],
     ),
     "commits": (
         {
@@ -133,7 +138,6 @@ GROUPS = {
             "chunks of 256 KB": d.chunks,
             "a filter": partial(drain, fields={"filter": {}}),
             "a tenth fail": partial(drain, path="/flaky", env={"OUTBOX_RETRY_SCHEDULE": "100ms"}),
-            "handlers": d.handled,
             "unsampled traces": partial(d.traced, one_in=10**9),
             "1% traced": partial(d.traced, one_in=100),
             "100% traced": partial(d.traced, one_in=1),

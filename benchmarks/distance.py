@@ -1,7 +1,7 @@
 """A database that is not on the relay's machine. One key pays for every round trip."""
 
 import statistics
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psycopg
 
@@ -15,11 +15,18 @@ def one_key(rig, env=None):
     return drain(rig, 1500, key="'one'", env=env, limit=30)
 
 
-def one_key_far_away(rig):
+@contextmanager
+def far_away(rig):
+    """The database's URL, through a proxy that adds 5 ms to a round trip."""
     port = free_port()
     url = rig.url.replace(f":{rig.postgres.port}/", f":{port}/")
     with rig.process("benchmarks.delaying_proxy", port, rig.postgres.port, 5):
         wait_until(lambda: round_trip_ms(url), 30)
+        yield url
+
+
+def one_key_far_away(rig):
+    with far_away(rig) as url:
         measured = {"round trip ms": round_trip_ms(url)}
         return one_key(rig, {"OUTBOX_DATABASE_URL": url}) | measured
 

@@ -6,17 +6,10 @@ import psycopg
 
 from benchmarks.receiver import HOSTS
 from benchmarks.rig import cpu_seconds, holds_within, peak_megabytes, wait_until, with_children
-from outbox_relay import Relay
 
 EVENTS = 50_000
 FIRST_ARRIVAL_LIMIT = 30  # seconds
 LONGEST_START_UP = 5  # a longer wait for the first arrival is slow routing, and is on the clock
-handlers = Relay()
-
-
-@handlers.handler("store")
-async def store(conn, event):
-    await conn.execute("insert into effects values (%s)", [event.id])
 
 
 def drain(
@@ -119,12 +112,3 @@ def traced(rig, one_in):
     environment = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": rig.http + "/spans"}
     parent = f"'00-' || md5(n::text) || '-' || left(md5(n::text), 16) || {flags}"
     return drain(rig, 20_000 if one_in == 1 else EVENTS, env=environment, trace=parent)
-
-
-def handled(rig):
-    rig.db.execute("create table effects (id uuid, at timestamptz default clock_timestamp())")
-    rig.subscribe("handler:store")
-    rig.fill(count := rig.scaled(10_000))
-    with rig.relay("--app", "benchmarks.draining:handlers"):
-        wait_until(lambda: rig.value("select count(*) from effects") >= count)
-    return {"rate": count / rig.value("select date_part('epoch', max(at) - min(at)) from effects")}

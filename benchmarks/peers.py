@@ -1,6 +1,7 @@
 """What the relay is compared with. Both send the relay's own signed request.
 
 `pgqueuer DATABASE URL BATCH TASKS`: a PgQueuer worker.
+`inserting DATABASE "" BATCH TASKS`: one whose job inserts a row, outside any transaction.
 `bare COUNT URL`: aiohttp with no database.
 """
 
@@ -57,6 +58,21 @@ async def pgqueuer(database_url, url, batch_size, tasks):
         await manager.run(batch_size=int(batch_size), max_concurrent_tasks=int(tasks))
 
 
+async def inserting(database_url, _, batch_size, tasks):
+    manager = QueueManager(Queries(AsyncpgDriver(await asyncpg.connect(database_url))))
+    async with asyncpg.create_pool(database_url, reset=_keep_as_it_is) as pool:
+
+        @manager.entrypoint("webhook")
+        async def store(job):
+            await pool.execute("insert into effects values ($1)", f"{job.id:036}")
+
+        await manager.run(batch_size=int(batch_size), max_concurrent_tasks=int(tasks))
+
+
+async def _keep_as_it_is(conn):
+    """asyncpg's own reset would cost the peer a round trip for each job."""
+
+
 async def bare(count, url):
     left = iter(range(int(count)))
     message_id, now = str(uuid.uuid4()), datetime.now(UTC).isoformat()
@@ -81,4 +97,8 @@ if __name__ == "__main__":
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # as `outbox-relay run` does
     name, source, url, *tuning = sys.argv[1:]
-    uvloop.run({"pgqueuer": pgqueuer, "bare": bare}[name](source, URL(url), *tuning))
+    uvloop.run(
+        {"pgqueuer": pgqueuer, "inserting": inserting, "bare": bare}[name](
+            source, URL(url), *tuning
+        )
+    )

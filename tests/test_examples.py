@@ -66,7 +66,6 @@ def test_the_docs_link_only_to_what_exists():
 
 def test_fastapi_with_an_embedded_relay(outbox, receiver):
     outbox.subscribe()
-    outbox.subscribe("handler:pack")
     server, url = uvicorn(outbox, "fastapi_shop")
     assert httpx.post(f"{url}/orders?item=tea").json() == {"id": 1}
     assert data_of(receiver.wait_for(1)) == [{"id": 1, "item": "tea"}]
@@ -76,18 +75,20 @@ def test_fastapi_with_an_embedded_relay(outbox, receiver):
     assert outbox.count("outbox.relays") == 0
 
 
-def test_django_migrates_and_passes_its_tests_in_both_database_modes(outbox):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        EXAMPLES / "django_shop",
+def test_a_trigger_captures_the_changes_of_a_writer_who_has_no_grants(outbox, receiver):
+    outbox.db.execute("create table customers (id serial, email text, password text, extra json)")
+    outbox.db.execute((EXAMPLES / "capture_changes.sql").read_text())
+    outbox.subscribe()
+    legacy = outbox.role("legacy", "grant all on customers, customers_id_seq to legacy;")
+    with psycopg.connect(legacy) as conn:
+        conn.execute("insert into customers (email, password) values ('a', 'secret')")
+        conn.execute("update customers set email = 'b'; update customers set email = 'b'")
+        conn.execute("delete from customers")
+    outbox.deliver()
+    assert [(r.json["type"], r.json["key"], r.json["data"]) for r in receiver.requests] == [
+        (f"customer.{change}", "1", {"id": 1, "email": email})
+        for change, email in [("insert", "a"), ("update", "b"), ("delete", "b")]
     ]
-    result = subprocess.run(command, env=outbox.environment(), capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize("batch_size", [1, 5])

@@ -5,11 +5,14 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent.parent / "outbox_relay"
 # A part imports only from the layers below its own. Single modules lie below them all.
 LAYERS = [
+    {"pytest_plugin"},
+    {"django"},
     {"cli"},
     {"demo"},
     {"web", "testing"},
     {"admin", "relay"},
     {"destinations", "producer", "receiver"},
+    {"handlers"},
     {"drivers", "telemetry", "subscriptions"},
     {"runtime"},
     {"db"},

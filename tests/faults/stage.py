@@ -7,9 +7,10 @@ import psycopg
 
 from outbox_relay import Admin
 from outbox_relay.testing import ThrowawayPostgres
-from tests.faults.actors import effects, handler, producers
+from tests.faults.actors import effects, producers
 from tests.faults.actors.consumers import (
     COUNTED,
+    HANDLERS,
     LARGE_BATCH,
     PAID,
     PUBLISHED,
@@ -58,10 +59,9 @@ class Stage:
             self.subscribe(consumer)
         self.warehouse = Consumer("warehouse", "warehouse", [COUNTED], batch_size=LARGE_BATCH)
         self.subscribe(self.warehouse, self.gathering_receiver, timeout="30s")
-        self.consumers.append(Consumer(handler.NAME, "*", [PAID]))
-        self.outbox.subscribe(
-            f"handler:{handler.NAME}", tenant="*", event_types=[PAID], timeout="30s"
-        )
+        for name in HANDLERS:
+            self.consumers.append(Consumer(name, "*", [PAID]))
+            self.outbox.subscribe(f"handler:{name}", tenant="*", event_types=[PAID], timeout="30s")
 
     def subscribe(self, consumer, receiver=None, **fields):
         receiver = receiver or self.receiver

@@ -1,16 +1,14 @@
 import os
 
-from psycopg.conninfo import conninfo_to_dict
-
-_options = conninfo_to_dict(os.environ["OUTBOX_DATABASE_URL"])
+INSTALLED_APPS = ["outbox_relay.django", "shop"]
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.postgresql",
-        "NAME": _options.pop("dbname"),
-        "OPTIONS": _options,
+        "NAME": os.environ.get("PGDATABASE", "shop"),  # PGHOST, PGUSER and so on give the rest
         "ATOMIC_REQUESTS": True,  # each view runs in a transaction, and its events with it
     }
 }
-INSTALLED_APPS = ["shop"]
+OUTBOX = {"ENCRYPTION_KEY": os.environ.get("OUTBOX_ENCRYPTION_KEY", "0" * 64)}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 ROOT_URLCONF = "shop.urls"
 SECRET_KEY = "only an example"

@@ -1,0 +1,5 @@
+from django.db import models
+
+
+class Shipment(models.Model):
+    order_id = models.IntegerField()
