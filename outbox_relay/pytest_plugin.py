@@ -17,6 +17,22 @@ def _has_django_app() -> bool:
     return bool(registry and registry.apps.ready and registry.apps.is_installed(_DJANGO_APP))
 
 
+def _asks_for_a_database(item: Any) -> bool:
+    fixtures = {"db", "transactional_db", "live_server"} & {*item.fixturenames}
+    return bool(fixtures or item.get_closest_marker("django_db"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """pytest-django makes a test database only if it sees, by now, that some test needs it."""
+    for item in items:
+        uses_ours = "outbox_tx" in getattr(item, "fixturenames", ()) and _has_django_app()
+        if uses_ours and not _asks_for_a_database(item):
+            from outbox_relay.django.conf import alias_of
+
+            item.add_marker(pytest.mark.django_db(databases={"default", alias_of()}))
+
+
 @pytest.fixture
 def outbox_tx(request: pytest.FixtureRequest) -> Any:
     """The session or connection that the test writes through. Override it, unless on Django."""
@@ -27,6 +43,8 @@ def outbox_tx(request: pytest.FixtureRequest) -> Any:
             "INSTALLED_APPS",
             pytrace=False,
         )
+    if not _asks_for_a_database(request.node):
+        pytest.fail("mark this test django_db, or it has no test database", pytrace=False)
     from outbox_relay.django.conf import connection_for
 
     request.getfixturevalue("db")
@@ -45,9 +63,10 @@ def outbox(outbox_tx: Any, outbox_app: Any) -> Iterator["Outbox"]:
     if getattr(outbox_tx, "vendor", None):
         from outbox_relay.django.testing import DjangoOutbox
 
-        yield (fixture := DjangoOutbox(outbox_tx, outbox_app))
-        fixture.flush()
+        fixture: Outbox = DjangoOutbox(outbox_tx, outbox_app)
     else:
-        from outbox_relay.testing.fixture import Outbox
+        from outbox_relay import testing
 
-        yield Outbox(outbox_tx, outbox_app)
+        fixture = testing.Outbox(outbox_tx, outbox_app)
+    yield fixture
+    fixture.close()

@@ -83,12 +83,16 @@ def test_a_trigger_captures_the_changes_of_a_writer_who_has_no_grants(outbox, re
     with psycopg.connect(legacy) as conn:
         conn.execute("insert into customers (email, password) values ('a', 'secret')")
         conn.execute("update customers set email = 'b'; update customers set email = 'b'")
-        conn.execute("delete from customers")
+        conn.execute("update customers set id = 2; delete from customers")
     outbox.deliver()
-    assert [(r.json["type"], r.json["key"], r.json["data"]) for r in receiver.requests] == [
-        (f"customer.{change}", "1", {"id": 1, "email": email})
-        for change, email in [("insert", "a"), ("update", "b"), ("delete", "b")]
-    ]
+    events = sorted((request.json for request in receiver.requests), key=lambda event: event["key"])
+    assert [(event["type"], event["data"]) for event in events] == [
+        (f"customer.{change}", {"id": id, "email": email})
+        for change, id, email in [
+            ("insert", 1, "a"), ("update", 1, "b"), ("delete", 1, "b"),
+            ("update", 2, "b"), ("delete", 2, "b"),
+        ]
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("batch_size", [1, 5])

@@ -4,6 +4,9 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     customer record := coalesce(new, old);
 begin
+    if new.id <> old.id then
+        perform outbox.emit('customer.delete', jsonb_build_object('id', old.id, 'email', old.email), key => old.id);
+    end if;
     if to_jsonb(new) is distinct from to_jsonb(old) then
         perform outbox.emit(
             'customer.' || lower(tg_op),

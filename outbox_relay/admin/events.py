@@ -80,7 +80,8 @@ class Events:
     ) -> int:
         """Sends kept events again, to `subscription` or to all that match them now.
 
-        Returns the number of deliveries queued; with `dry_run`, of events chosen.
+        Returns the number of deliveries queued; with `dry_run`, or in the caller's
+        transaction, of events chosen.
         """
         selection = _selection(ids, type, key, tenant, since, until)
         if not all and not any(value is not None for value in selection.values()):

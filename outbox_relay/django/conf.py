@@ -50,6 +50,6 @@ def outbox_settings(using: str | None = None) -> dict[str, Any]:
     given = {name: v for name, v in _given().items() if name != "database" and v not in (None, "")}
     if "database_url" in given:
         raise InvalidInput('OUTBOX takes no DATABASE_URL; "DATABASE" names one of DATABASES')
-    for name in sorted(given.keys() - Settings.model_fields.keys()):
-        raise InvalidInput(f"OUTBOX has {name.upper()!r}, which is not a setting")
+    if unknown := given.keys() - Settings.model_fields.keys():
+        raise InvalidInput(f"OUTBOX has {min(unknown).upper()!r}, which is not a setting")
     return given | {"database_url": database_url(using)}

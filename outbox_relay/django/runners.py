@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -13,7 +14,7 @@ from outbox_relay.destinations.handler.runner import Runner, Spares, identity, i
 from outbox_relay.django import conf
 from outbox_relay.handlers.definition import Handler
 
-_MOST_THREADS = 32  # each may open a connection
+_MOST_LOOSE = 32  # `def` handlers outside `atomic()`, each of which may open a connection
 
 
 class Atomic(Runner):
@@ -68,23 +69,31 @@ class Atomic(Runner):
 
 
 class NotAtomic(Runner):
+    _tidied_at = 0.0
+
     async def run(self, run: Run) -> None:
         if not run.handler.is_async:
             await in_thread(_call_and_close, run)
             return
+        # Django's async ORM has one connection, which stays broken until something closes it.
+        if monotonic() > self._tidied_at + 1:
+            self._tidied_at = monotonic()
+            await sync_to_async(close_old_connections)()
         try:
             await run.call_async()
-        except Error:  # Django's async ORM has one connection, which would stay broken
-            await sync_to_async(close_old_connections)()
+        except Exception:
+            self._tidied_at = 0
             raise
 
     def slots(self, handler: Handler) -> tuple[str, int | None]:
-        return (handler.url, None) if handler.is_async else ("django", _MOST_THREADS)
+        return (handler.url, None) if handler.is_async else ("django", _MOST_LOOSE)
 
 
 def _call_and_close(run: Run) -> None:
+    ours = connections.all()
     try:
-        run.call()
+        with run.interruptible(lambda: [c.connection for c in ours if c.connection]):
+            run.call()
     finally:
         connections.close_all()  # the thread may next serve something else, or nothing
 

@@ -104,8 +104,8 @@ def read_declaration(
                 raise InvalidInput(f"{next(iter(columns))} needs types=, which declares it in code")
             return None
         declared = read_settings({**columns, "event_types": types})
-        for column in sorted(declared.keys() - _DECLARABLE):
-            raise InvalidInput(f"{column} does not apply to a handler")
+        if foreign := declared.keys() - _DECLARABLE:
+            raise InvalidInput(f"{min(foreign)} does not apply to a handler")
         return declared
     except InvalidInput as error:
         raise InvalidInput(f"the handler {name}: {error}") from None

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, Json, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from outbox_relay.errors import InvalidInput
 from outbox_relay.handlers.event import Event
@@ -54,7 +55,7 @@ def _model_in(hint: Any) -> Any:
 
 def _read(adapter: TypeAdapter[Any], model: Any, raw: bytes) -> Any:
     # An emit stores a model as it dumps itself, which need not be how it reads input.
-    with suppress(ValueError, TypeError, RecursionError):
+    with suppress(Exception):  # a validator that expects aliases may raise anything
         stored = json.loads(raw)
         text = json.dumps(_by_field_names(stored, model))
         value = adapter.validate_json(text, by_alias=False, by_name=True)
@@ -70,23 +71,46 @@ def _read(adapter: TypeAdapter[Any], model: Any, raw: bytes) -> Any:
 
 
 def _by_field_names(data: Any, hint: Any) -> Any:
-    """Undoes a dump's aliases, and drops its computed fields."""
-    inner = get_args(hint)
-    if not inner and isinstance(hint, type) and issubclass(hint, BaseModel):
-        if hint.__pydantic_root_model__:
-            return _by_field_names(data, hint.model_fields["root"].annotation)
-        if not isinstance(data, dict):
-            return data
-        aliased = hint.model_config.get("serialize_by_alias")
+    """Undoes a dump's aliases and parsed JSON, and drops its computed fields."""
+    origin, inner = get_origin(hint), get_args(hint)
+    if _is_model(hint) and hint.__pydantic_root_model__:
+        return _by_field_names(data, hint.model_fields["root"].annotation)
+    if _is_model(hint) and isinstance(data, dict):
         return {
-            name: _by_field_names(data[stored_as], field.annotation)
-            for name, field in hint.model_fields.items()
-            if (stored_as := (aliased and field.serialization_alias) or name) in data
+            name: _of_field(data[stored_as], hint.model_fields[name])
+            for name, stored_as in _stored_names(hint).items()
+            if stored_as in data
         }
-    if get_origin(hint) in (list, set, frozenset, tuple) and isinstance(data, list) and inner:
+    if origin in (list, set, frozenset, tuple) and isinstance(data, list) and inner:
         return [_by_field_names(item, inner[0]) for item in data]
-    if get_origin(hint) is dict and isinstance(data, dict) and inner:
+    if origin is dict and isinstance(data, dict) and inner:
         return {key: _by_field_names(item, inner[1]) for key, item in data.items()}
-    if len(inner) == 2 and type(None) in inner:
-        return _by_field_names(data, inner[inner[0] is type(None)])
+    if origin is Annotated:
+        return _by_field_names(data, inner[0])
+    if origin in (Union, UnionType):
+        return _by_field_names(data, max(inner, key=partial(_likeness, data)))
     return data
+
+
+def _of_field(data: Any, field: FieldInfo) -> Any:
+    if field.annotation is Json or any(type(mark) is Json for mark in field.metadata):
+        return json.dumps(data)
+    return _by_field_names(data, field.annotation)
+
+
+def _is_model(hint: Any) -> bool:
+    return not get_args(hint) and isinstance(hint, type) and issubclass(hint, BaseModel)
+
+
+def _stored_names(model: type[BaseModel]) -> dict[str, str]:
+    aliased = model.model_config.get("serialize_by_alias")
+    fields = model.model_fields.items()
+    return {name: (aliased and field.serialization_alias) or name for name, field in fields}
+
+
+def _likeness(data: Any, member: Any) -> float:
+    """How well a member of a union explains the data."""
+    if _is_model(member) and isinstance(data, dict):
+        names = set(_stored_names(member).values())
+        return 1 + len(names & data.keys()) - len(names - data.keys()) / (1 + len(names))
+    return bool(get_args(member))

@@ -9,11 +9,13 @@ from outbox_relay.testing.database import (
     install_schema,
     reset_schema,
 )
+from outbox_relay.testing.fixture import Outbox
 from outbox_relay.testing.postgres import ThrowawayPostgres
 from outbox_relay.testing.receiver import RecordedRequest, RecordingReceiver
 
 __all__ = [
     "EmittedEvent",
+    "Outbox",
     "RecordedRequest",
     "RecordingReceiver",
     "ThrowawayPostgres",

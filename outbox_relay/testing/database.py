@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, overload
@@ -14,7 +15,9 @@ from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import migrate
 from outbox_relay.drivers import run_in_tx
 from outbox_relay.drivers.contract import AsyncTx, Call, Statement, SyncTx
+from outbox_relay.errors import InvalidEvent
 from outbox_relay.handlers.event import Event
+from outbox_relay.producer.payload import encode_payload
 from outbox_relay.relay import Relay
 from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import parse_database_url
@@ -74,12 +77,22 @@ def committed(database_url: str) -> list[EmittedEvent]:
 def assert_emitted(events: Iterable[EmittedEvent], type: str, **fields: Any) -> EmittedEvent:
     """Returns the one event with this type and these fields, or fails, listing what there is."""
     events = list(events)
-    wanted = {"type": type} | fields
+    wanted = {"type": type} | {name: _as_stored(name, value) for name, value in fields.items()}
     matches = [e for e in events if all(getattr(e, name) == v for name, v in wanted.items())]
     if len(matches) != 1:
         listing = "".join(f"\n  {event}" for event in events) or " nothing"
         raise AssertionError(f"{len(matches)} events match {wanted}, not 1. Emitted:{listing}")
     return matches[0]
+
+
+def _as_stored(name: str, value: Any) -> Any:
+    """So that a test can give what the code gave to the emit."""
+    if name in ("key", "tenant") and isinstance(value, int | UUID):
+        return str(value)
+    if name == "payload":
+        with suppress(InvalidEvent):  # it may hold something like unittest.mock.ANY
+            return json.loads(encode_payload(value))
+    return value
 
 
 def deliver_until_idle(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from inspect import isawaitable
+from inspect import CORO_CREATED, getcoroutinestate, isawaitable
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ class Outbox:
         self._tx, self._app, self._began = tx, app, datetime.now(UTC)
         self._attempts: Counter[tuple[str, object]] = Counter()
         self._handled: set[tuple[str, object]] = set()
+        self._to_await: list[Coroutine[Any, Any, Any]] = []
 
     def emitted(self, type: str | None = None) -> Any:
         """A list of `EmittedEvent`, oldest first."""
@@ -52,9 +53,18 @@ class Outbox:
         """
         return self._do(self._run_handlers(scheduled))
 
+    def close(self) -> None:
+        """An assertion that is not awaited checks nothing, so that fails the test."""
+        forgotten = [work for work in self._to_await if getcoroutinestate(work) == CORO_CREATED]
+        for work in forgotten:
+            work.close()
+        if forgotten:
+            raise AssertionError("`outbox_tx` is async, and a call on `outbox` was never awaited")
+
     def _do(self, work: Coroutine[Any, Any, T]) -> T | Coroutine[Any, Any, T]:
         """The logic is written once, as coroutines. On a blocking connection, none ever waits."""
         if is_async(self._tx):
+            self._to_await.append(work)
             return work
         try:
             work.send(None)

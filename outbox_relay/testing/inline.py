@@ -19,14 +19,13 @@ from outbox_relay.runtime.loops import run_on_thread
 async def transaction(tx: Any) -> AsyncIterator[None]:
     """Leaves none open that the test has not opened itself."""
     tx = tx.registry() if hasattr(tx, "session_factory") else tx
+    begin = getattr(tx, "begin", None) or getattr(tx, "transaction", None)
     async with AsyncExitStack() as stack:
-        is_open = tx.in_transaction() if hasattr(tx, "in_transaction") else False
-        if (
-            begin := getattr(tx, "begin", None) or getattr(tx, "transaction", None)
-        ) and not is_open:
-            await stack.enter_async_context(begin()) if is_async(tx) else stack.enter_context(
-                begin()
-            )
+        if begin and not (hasattr(tx, "in_transaction") and tx.in_transaction()):
+            if is_async(tx):
+                await stack.enter_async_context(begin())
+            else:
+                stack.enter_context(begin())
         yield
 
 
@@ -42,9 +41,10 @@ async def call(handler: Handler, events: list[Event], tx: Any) -> None:
 
 
 async def _without_transaction(handler: Handler, events: list[Event], tx: Any) -> None:
-    if handler.is_async:
-        work = handler.call((), events)
-        await work if is_async(tx) else run_on_thread(work)
+    if handler.is_async and is_async(tx):
+        await handler.call((), events)
+    elif handler.is_async:
+        run_on_thread(handler.call((), events))
     elif is_async(tx):
         await asyncio.to_thread(handler.call, (), events)
     else:

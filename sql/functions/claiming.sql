@@ -64,6 +64,7 @@ begin
     if not found then
         return;
     end if;
+    perform outbox.put_off_retimed(s.number); -- or one of those would use up the probe
     foreach untried_only in array array[true, false] loop
         select ctid, size into probe, probe_size from outbox.pending
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)

@@ -8,9 +8,15 @@ declare
     done integer;
 begin
     call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
-    delete from outbox.errands where id = (select min(id) from outbox.errands) returning * into errand;
+    -- One that meets a lock fails this call. Noted beforehand, it then goes behind the others.
+    update outbox.errands set tried_at = clock_timestamp()
+    where id = (select id from outbox.errands order by tried_at nulls first, id limit 1 for update skip locked)
+    returning * into errand;
     more := found;
+    commit;
+    set transaction isolation level read committed;
+    perform outbox.borrow_lanes();
+    delete from outbox.errands where id = errand.id returning * into errand;
     -- The numbering of events may have been restarted meanwhile.
     seqs := array(select seq from outbox.events where seq = any(errand.slice) and created_at <= errand.made_at);
     case errand.operation
@@ -20,6 +26,7 @@ begin
         when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
         when 'replay_events' then
             errand.slice := (outbox.replay_some(seqs, errand.subscription, errand.new_ids)).rest;
+            errand.tried_at := null;
             insert into outbox.errands overriding system value select errand.* where cardinality(errand.slice) > 0;
         else null;
     end case;

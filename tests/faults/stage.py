@@ -47,11 +47,12 @@ class Stage:
 
         self.consumers = []
         self.taken_back = set()  # the ids of events that were committed, and lost in a failover
-        self._add_subscriptions()
-        self.relays = Relays(self.outbox)
+        # A sabotage must be found in a short run, so that has only what it needs.
+        self._add_subscriptions(HANDLERS[:1] if sabotage else HANDLERS)
+        self.relays = Relays(self.outbox, "handler" if sabotage else "all_handlers")
         self.producers = producers.Producers(self.cluster, seed)
 
-    def _add_subscriptions(self):
+    def _add_subscriptions(self, handlers):
         for name in PUBLISHED:
             self.outbox.admin.event_types.publish(name)
         self.steady_webhooks = steady_webhooks()
@@ -59,7 +60,7 @@ class Stage:
             self.subscribe(consumer)
         self.warehouse = Consumer("warehouse", "warehouse", [COUNTED], batch_size=LARGE_BATCH)
         self.subscribe(self.warehouse, self.gathering_receiver, timeout="30s")
-        for name in HANDLERS:
+        for name in handlers:
             self.consumers.append(Consumer(name, "*", [PAID]))
             self.outbox.subscribe(f"handler:{name}", tenant="*", event_types=[PAID], timeout="30s")
 

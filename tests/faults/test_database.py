@@ -88,7 +88,7 @@ def test_through_pgbouncer(outbox, receiver, pgbouncer_url, direct_listen):
     outbox.subscribe()
     outbox.subscribe("handler:work")
     urls = {"database_url": pgbouncer_url, "listen_url": outbox.url if direct_listen else None}
-    outbox.spawn("--app", "tests.relay.test_handlers:app", tick="1h", **urls)
+    outbox.spawn("--app", "tests.handlers.test_own_connection:app", tick="1h", **urls)
     for number in range(30):
         outbox.emit(number, key="k")
     assert data_of(receiver.wait_for(30)) == list(range(30))

@@ -8,6 +8,7 @@ import pytest
 from outbox_relay import migration_statements
 from tests.frameworks.conftest import copy_of_the_shop
 from tests.support.outbox import ROOT, wait_until
+from tests.upgrades.databases import differences_from_source
 
 HANDLERS, SETTINGS = "shop/outbox_handlers.py", "shop/settings.py"
 ON_PSYCOPG2 = """
@@ -31,6 +32,49 @@ def test_the_examples_tests_pass_and_leave_the_real_database_alone(shop, options
     assert shop.outbox.count("pg_tables where schemaname in ('outbox', 'public')") == 0
 
 
+def test_the_fixture_alone_gets_a_test_database_and_never_the_real_one(shop):
+    shop.manage("migrate")
+    shop.outbox.emit("real")
+    shop.write("test_more.py", """
+        import pytest
+        from django.db import connection
+
+        def test_alone(outbox):
+            assert connection.settings_dict["NAME"].startswith("test_test_")
+
+        def test_asked_for_too_late(request):
+            with pytest.raises(pytest.fail.Exception, match="mark this test"):
+                request.getfixturevalue("outbox")
+    """)  # fmt: skip
+    for test in ("test_alone", "test_asked_for_too_late"):
+        assert "1 passed" in shop.pytest(f"test_more.py::{test}")
+    assert shop.outbox.count("outbox.events") == 1
+
+
+def test_djangos_own_runner(shop):
+    shop.write("shop/tests.py", """
+        from django import test
+        from django.db import transaction
+        from outbox_relay.django import emit
+        from outbox_relay.django.testing import OutboxTestMixin
+        from .models import Shipment
+
+        class Steps(OutboxTestMixin):
+            def test_one(self):
+                with transaction.atomic():
+                    emit("order.paid", {"id": 1}, key=1)
+                self.outbox.assert_emitted("order.paid", key=1)
+                assert self.outbox.run_handlers() == Shipment.objects.count() == 1
+                with transaction.get_connection().cursor() as cursor:
+                    assert cursor.execute("select count(*) from outbox.events").fetchone() == (1,)
+            test_two = test_one
+
+        class RolledBack(Steps, test.TestCase): ...
+        class Committed(Steps, test.TransactionTestCase): ...
+    """)  # fmt: skip
+    assert "Ran 4 tests" in shop.manage("test", "shop")
+
+
 def test_the_how_to_shows_the_examples_own_code():
     example = ROOT / "docs/examples/django_shop"
     lines = {line for path in example.rglob("*.py") for line in path.read_text().splitlines()}
@@ -50,6 +94,26 @@ def test_migrate_applies_what_is_lacking_and_declares_the_handlers(shop, found):
     (row,) = json.loads(shop.manage("outbox", "subscription", "list", "--json"))
     assert (row["url"], row["event_types"]) == ("handler:ship", ["order.paid"])
     assert "No changes" in shop.manage("makemigrations", "--check")
+
+
+def test_a_project_with_its_own_migration_follows_the_changelog(shop, new_database):
+    own = shop.root / "shop/migrations/0002_outbox.py"
+    head = (
+        "from django.db import migrations\nfrom outbox_relay import migration_statements\n"
+        "class Migration(migrations.Migration):\n    dependencies = [('shop', '0001_initial')]\n"
+    )
+    steps = "[migrations.RunSQL(migration_statements(n, n + 1)) for n in (0, 1)]"
+    own.write_text(f"{head}    operations = {steps}")
+    settings = (shop.root / SETTINGS).read_text()
+    shop.write(SETTINGS, 'INSTALLED_APPS = ["shop"]')
+    shop.manage("migrate")
+    assert differences_from_source(shop.outbox.url) == []
+
+    (shop.root / SETTINGS).write_text(settings)
+    own.write_text(f"{head}    operations = []")
+    for url in (shop.outbox.url, new_database()):
+        shop.manage("migrate", PGDATABASE=url.rpartition("/")[2])
+        assert differences_from_source(url) == []
 
 
 def test_the_schema_belongs_to_the_role_that_django_assumes(shop):
@@ -109,7 +173,8 @@ def test_the_orm_has_its_effects_once_through_failures_and_a_restart(own_server,
     shop.write(SETTINGS, VARIANTS[variant])
     shop.write(HANDLERS, """
         import time
-        from django.db import connection, transaction
+        from django.db import Error, connection, transaction
+        from outbox_relay import RetryLater
 
         @relay.handler("trouble", types="trouble", timeout="2s", retry_schedule="0")
         def trouble(event):
@@ -132,7 +197,10 @@ def test_the_orm_has_its_effects_once_through_failures_and_a_restart(own_server,
 
         @relay.handler("async", types="async", transactional=False, retry_schedule="0")
         async def awaited(event):
-            await Shipment.objects.acreate(order_id=event.payload)
+            try:
+                await Shipment.objects.acreate(order_id=event.payload)
+            except Error:
+                raise RetryLater(0) from None
     """)  # fmt: skip
     shop.manage("migrate")
     relay = shop.start_relay()
@@ -164,17 +232,19 @@ def test_the_orm_has_its_effects_once_through_failures_and_a_restart(own_server,
     assert codes == ["HANDLER_ERROR"] * 3 + ["HANDLER_TIMEOUT", None]
 
 
-def test_a_handler_that_never_returns_does_not_keep_the_process(shop):
+def test_a_handler_that_never_returns_keeps_neither_a_connection_nor_the_process(shop):
     shop.write(HANDLERS, """
         import time
-        @relay.handler("stuck", types="*", timeout="1s", max_attempts=1)
+        @relay.handler("stuck", types="*", timeout="1s", max_attempts=1, transactional=False)
         def stuck(event):
+            Shipment.objects.count()
             time.sleep(999)
     """)  # fmt: skip
     shop.manage("migrate")
     shop.outbox.emit(type="a")
     relay = shop.start_relay()
     wait_until(lambda: shop.outbox.count("outbox.dead_letters"))
+    wait_until(lambda: not shop.outbox.count("pg_stat_activity where query ~ '^SELECT COUNT'"))
     relay.terminate()
     assert relay.wait(30) == 0
 
@@ -187,6 +257,8 @@ def test_an_applications_tests(shop, variant):
         'DATABASES["other"] = DATABASES["default"] | {"NAME": DATABASES["default"]["NAME"] + "_2"}',
     )
     shop.write(HANDLERS, """
+        from contextlib import suppress
+        from django.db import IntegrityError
         from outbox_relay.django import emit
 
         @relay.handler("pay", types="order.placed", filter={"paid": True})
@@ -194,6 +266,11 @@ def test_an_applications_tests(shop, variant):
             emit("order.paid", {"id": event.payload["id"]}, metadata=event.metadata)
             if event.payload["id"] == 13 and event.attempt == 1:
                 raise ValueError("unlucky")
+
+        @relay.handler("swallow", types="swallow")
+        def swallow(event):
+            with suppress(IntegrityError):
+                Shipment.objects.create(order_id=None)
 
         @relay.handler("async", types="later", transactional=False)
         async def awaited(event):
@@ -221,6 +298,11 @@ def test_an_applications_tests(shop, variant):
             assert [outbox.run_handlers(), outbox.run_handlers()] == [2, 0]
             outbox.assert_emitted("order.paid", metadata={"a": "b"})
             assert Shipment.objects.get().order_id == 13
+
+        def test_a_swallowed_database_error_fails_as_it_would_in_a_relay(outbox):
+            emit("swallow", None)
+            with pytest.raises(transaction.TransactionManagementError):
+                outbox.run_handlers()
 
         def test_scheduled_events(outbox):
             tomorrow = timezone.now() + timedelta(days=1)
@@ -260,4 +342,4 @@ def test_an_applications_tests(shop, variant):
             call_command("outbox", "status", "--json", stdout=(shown := io.StringIO()))
             assert '"unrouted": 1' in shown.getvalue()
     """)  # fmt: skip
-    assert "7 passed" in shop.pytest("test_more.py")
+    assert "8 passed" in shop.pytest("test_more.py")

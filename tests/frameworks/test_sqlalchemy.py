@@ -114,6 +114,12 @@ def test_the_fixture(project, tests):
     assert "2 passed" in project.pytest("--asyncio-mode=auto")
 
 
+def test_an_assertion_that_is_not_awaited_fails_the_test(project):
+    forgetful = "    async def test_forgets(outbox):\n        outbox.assert_emitted('never')"
+    project.write("test_app.py", APPLICATION + ASYNC + forgetful)
+    assert "was never awaited" in project.pytest("--asyncio-mode=auto", "-k", "forgets", status=1)
+
+
 def test_the_fixture_says_what_it_needs(project):
     project.write("test_app.py", "def test(outbox): ...")
     assert "define a fixture `outbox_tx`" in project.pytest(status=1)

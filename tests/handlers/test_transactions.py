@@ -4,11 +4,13 @@ import asyncio
 import threading
 import time
 from contextlib import suppress
+from contextvars import ContextVar
 
 import pytest
 import sqlalchemy
 
 from outbox_relay import InvalidInput, Reject, Relay, RetryLater, emit_in_tx
+from outbox_relay.testing import deliver_until_idle
 from tests.handlers.conftest import Effect, Kind, done
 from tests.support.outbox import wait_until
 
@@ -347,3 +349,63 @@ def test_handlers_without_a_transaction_outnumber_the_connections(outbox, is_asy
     outbox.deliver(relay, handler_connections=3)
     assert most["held"] == 3 < 10 < most["free"]
     assert outbox.count("outbox.deliveries where status = 'delivered'") == 620
+
+
+def test_an_emit_on_a_session_with_only_binds_is_part_of_the_transaction(outbox, session_kind):
+    async def emit_first(tx, event):
+        if event.type == "order.paid":
+            await done(emit_in_tx(tx.given, "handled", None))
+            await tx.store("stored")
+            await commit(tx)
+            if event.attempt == 1:
+                raise ValueError
+
+    outbox.emit()
+    sessions = session_kind.sessions(binds={Effect: session_kind.engine()})
+    outbox.deliver(session_kind.relay(emit_first, session=sessions))
+    assert outbox.count("effects") == outbox.count("outbox.events where type = 'handled'") == 1
+
+
+def test_a_session_gets_no_second_connection_by_asking_for_one(outbox):
+    kind = Kind("session-psycopg", outbox)
+
+    async def ask(tx, _):
+        tx.given.connection(bind_arguments={"bind": kind.engine()})
+
+    outbox.emit()
+    outbox.deliver(kind.relay(ask, max_attempts=1))
+    assert "second engine or connection" in outbox.value("select error from outbox.dead_letters")
+
+
+def test_a_task_group_that_fails_spends_an_attempt_and_no_context_outlives_its_event(outbox):
+    relay, tenant, inherited = Relay(), ContextVar("tenant", default=None), []
+
+    async def fail():
+        await asyncio.sleep(0)
+        raise ValueError
+
+    @relay.handler("work", types="*", max_attempts=2, transactional=False)
+    async def handle(event):
+        inherited.append(tenant.get())
+        tenant.set("acme")
+        if event.payload == 0:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+
+    outbox.emit_many(range(50))
+    outbox.deliver(relay)
+    assert inherited == [None] * 51
+    assert outbox.rows("select attempts from outbox.dead_letters") == [(2,)]
+
+
+def test_a_time_out_is_one_even_if_the_loops_timer_is_early(outbox):
+    relay = Relay()
+
+    @relay.handler("work", types="*", timeout="20ms", max_attempts=1, transactional=False)
+    async def hang(_):
+        await asyncio.Event().wait()
+
+    outbox.emit_many(range(30))
+    key = outbox.settings["encryption_key"]
+    deliver_until_idle(outbox.url, relay, encryption_key=key, failure_threshold=99)  # on uvloop
+    assert attempts(outbox) == ["HANDLER_TIMEOUT"] * 30

@@ -6,7 +6,16 @@ from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import pytest
-from pydantic import AliasGenerator, BaseModel, ConfigDict, Field, RootModel, computed_field
+from pydantic import (
+    AliasGenerator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    Json,
+    RootModel,
+    computed_field,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from outbox_relay import Event, InvalidInput, Relay
@@ -49,6 +58,20 @@ class Outbound(BaseModel):
         return self.first_name.upper()
 
 
+class Either(BaseModel):
+    one: Line | Outbound | None
+    text: Json[dict]
+
+
+class Picky(BaseModel):
+    order_id: int = Field(alias="orderId")
+
+    @model_validator(mode="before")
+    @classmethod
+    def expect_the_alias(cls, given):
+        return {"orderId": given["orderId"]}
+
+
 class Open(BaseModel):
     model_config = ConfigDict(extra="allow")
     known: int
@@ -71,6 +94,7 @@ ORDER = Order(orderId=1, lines=[Line(unitPrice=Decimal("1.10"), paidAt=NOW)])
         Outbound(first_name="Ada", best_friend=Outbound(first_name="Bo")),
         Open(known=1, other=2),
         RootModel[dict[str, Outbound]]({"k": Outbound(first_name="Cy")}),
+        Either(one=Outbound(first_name="Di"), text='{"a": 1}'),
         Plain(NOW),
     ],
     ids=lambda value: type(value).__name__,
@@ -78,6 +102,10 @@ ORDER = Order(orderId=1, lines=[Line(unitPrice=Decimal("1.10"), paidAt=NOW)])
 def test_what_was_emitted_from_a_model_validates_as_that_model(value):
     read = payload_reader(lambda: 0, Event[type(value)])
     assert read(encode_payload(value).encode()) == value
+
+
+def test_a_validator_that_expects_aliases_gets_them():
+    assert payload_reader(lambda: 0, Event[Picky])(b'{"orderId": 1}').order_id == 1
 
 
 @pytest.mark.parametrize("batch", [{}, {"batch_size": 10}])

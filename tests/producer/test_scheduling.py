@@ -7,7 +7,7 @@ from uuid import uuid4
 import psycopg
 import pytest
 
-from outbox_relay import InvalidEvent, NotFound, cancel_in_tx, emit_in_tx, reschedule_in_tx
+from outbox_relay import Admin, InvalidEvent, NotFound, cancel_in_tx, emit_in_tx, reschedule_in_tx
 from tests.support.outbox import ROOT, data_of, wait_until
 
 
@@ -163,3 +163,21 @@ def test_sql_has_them_under_a_grant_of_their_own(outbox):
         shop.execute("select outbox.reschedule(%s, null)", [second])
     with pytest.raises(psycopg.errors.CheckViolation, match=r"use outbox\.reschedule"):
         outbox.db.execute("update outbox.events set deliver_at = now()")
+
+
+def test_an_open_cancel_uses_up_no_probe_and_holds_up_no_other_errand(outbox, receiver):
+    outbox.subscribe(name="s", timeout="1m")
+    locked = outbox.emit("locked", deliver_at=(soon := after(1)))
+    conn = outbox.connect()
+    assert cancel_in_tx(conn, locked)
+    wait_for_the_clock(outbox, soon)
+    outbox.route()
+    other = outbox.emit("other")
+    outbox.db.execute("update outbox.subscriptions set probe_at = now(), consecutive_failures = 10")
+    outbox.start()
+    receiver.wait_for(1)
+    wait_until(lambda: outbox.count("outbox.attempts"))
+    for operation, event_id in (("erase", locked), ("replay", other)):
+        with outbox.db.transaction():
+            getattr(Admin(connection=outbox.db).events, operation)([event_id])
+    assert data_of(receiver.wait_for(2)) == ["other", "other"]

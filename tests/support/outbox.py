@@ -18,9 +18,11 @@ from psycopg.types.json import Json
 from yarl import URL
 
 from outbox_relay import Admin, NewEvent, Relay, emit_in_tx, emit_many_in_tx
+from tests.support.forking import Forked, run_forked
 
 ROOT = Path(__file__).parents[2]
 KEY = "1f" * 32
+_COMMAND = sys.executable, "-m", "outbox_relay"
 
 
 def wait_until(condition, seconds=30):
@@ -54,6 +56,11 @@ def data_at(receiver, path):
 
 async def hang(_):
     await asyncio.Event().wait()
+
+
+def _needs_a_fresh_interpreter(arguments, settings):
+    """Other variables than the product's own may be read while it starts or imports."""
+    return "--workers" in arguments or "demo" in arguments or any(map(str.isupper, settings))
 
 
 class Gate:
@@ -214,7 +221,14 @@ class Outbox(ExitStack):
 
     def spawn(self, *arguments, ready=True, **settings):
         """A relay in a process of its own."""
-        process = self.launch(sys.executable, "-m", "outbox_relay", "run", *arguments, **settings)
+        if _needs_a_fresh_interpreter(arguments, settings):
+            process = self.launch(*_COMMAND, "run", *arguments, **settings)
+        else:
+            self.log.touch()
+            streams = os.devnull, self.log, self.log
+            process = Forked(["run", *arguments], self.environment(**settings), streams)
+            self.callback(process.wait)
+            self.callback(process.kill)
         if ready:
             wait_until(lambda: self._is_up(process))
         return process
@@ -225,10 +239,14 @@ class Outbox(ExitStack):
             return self.count(f"outbox.relays where pid = {process.pid}")
 
     def cli(self, *arguments, input=b"", **settings):
-        command = [sys.executable, "-m", "outbox_relay", *map(str, arguments)]
-        result = subprocess.run(
-            command, env=self.environment(**settings), input=input, capture_output=True, timeout=90
-        )
+        environment = self.environment(**settings)
+        if _needs_a_fresh_interpreter(arguments, settings):
+            command = [*_COMMAND, *map(str, arguments)]
+            result = subprocess.run(
+                command, env=environment, input=input, capture_output=True, timeout=90
+            )
+        else:
+            result = run_forked(arguments, environment, input, timeout=90)
         result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
         return result
 

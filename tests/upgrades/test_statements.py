@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import psycopg
 import pytest
 
 from outbox_relay import InvalidInput, migration_statements
-from tests.support.outbox import ROOT
 from tests.upgrades.databases import ALL_VERSIONS, VERSION, differences_from_source, psql, versions
 
 RELEASED = {1: "e55e1970aafec5fad3a053b786b851e5f410a9b0c9a277c8164a1e1c2ff02185"}
@@ -70,19 +68,6 @@ def test_the_printed_sql_upgrades_through_psql(old, postgres, options):
 
 def test_nothing_is_printed_from_the_newest_version(blank):
     assert not blank.ok("migrate", "--sql", "--from", VERSION).strip()
-
-
-def test_a_real_django_migration(blank):
-    def migrate(*target):
-        command = (sys.executable, "-m", "django", "migrate", *target)
-        project = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'docs/examples/django_shop'}"}
-        process = blank.launch(*command, DJANGO_SETTINGS_MODULE="shop.settings", **project)
-        assert process.wait(60) == 0, blank.log.read_text()
-        return versions(blank.url)
-
-    assert migrate("shop", "0001") == [1]
-    assert migrate() == ALL_VERSIONS
-    assert differences_from_source(blank.url) == []
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class HandlerDestination(Destination):
     async def send(self, batch: list[Delivery], trace: Trace | None) -> Result:
         run = Run(self._handler, batch, trace, self._timeout)
         try:
-            async with asyncio.timeout(self._timeout):
+            async with (limit := asyncio.timeout(self._timeout)):
                 await self._runner.run(run)
         except BaseException as error:  # sys.exit too
             if cut_off := run.abandon():
@@ -61,7 +61,8 @@ class HandlerDestination(Destination):
                 raise asyncio.CancelledError from None  # the relay has abandoned it
             if not run.has_begun:
                 return await self._postpone(error)
-            return self._judge(error, run, batch[0])
+            is_late = limit.expired() or run.is_overdue
+            return _TIMED_OUT if is_late else self._judge(error, run, batch[0])
         self._postponed_for = None
         self._losses.pop(batch[0].event_seq, None)
         return _DONE
@@ -75,8 +76,6 @@ class HandlerDestination(Destination):
         return _POSTPONED
 
     def _judge(self, error: BaseException, run: Run, first: Delivery) -> Result:
-        if run.is_overdue:
-            return _TIMED_OUT
         if isinstance(error, RetryLater):
             return Result("later", retry_after=error.delay.total_seconds())
         if isinstance(error, Reject):

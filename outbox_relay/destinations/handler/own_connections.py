@@ -171,7 +171,7 @@ class BlockingConnections(Runner):
             conn.row_factory, conn.cursor_factory = tuple_row, _Cursor
             ours = psycopg.Cursor(conn)
             try:
-                with run.interruptible(conn):
+                with run.interruptible(lambda: [conn]):
                     ours.execute(_opening(run).encode())
                     run.call(conn)
                     ours.execute(_closing(run, conn).encode())

@@ -1,9 +1,10 @@
 """One call of a handler, with the two statements that fence its transaction."""
 
+import asyncio
 import json
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from time import monotonic
@@ -36,7 +37,7 @@ class Run:
         self.has_begun = False  # the handler has been called
         self.is_lost = False  # its connection or its lease has failed it
         self._is_abandoned = False
-        self._driver: Any = None  # the connection, while a thread has the transaction open on it
+        self._drivers: Callable[[], Iterable[Any]] | None = None  # that a thread is using now
         self._driver_lock = threading.Lock()
 
     @property
@@ -49,9 +50,19 @@ class Run:
             self.handler.call(given, self._events)
 
     async def call_async(self, *given: object) -> None:
+        """On a task of its own, so that its context variables and cancellations end with it."""
+
+        async def call() -> BaseException | None:
+            try:
+                with continued(self._trace):
+                    await self.handler.call(given, self._events)
+            except BaseException as error:  # out of a task, sys.exit would stop the event loop
+                return error
+            return None
+
         self.has_begun = True
-        with continued(self._trace):
-            await self.handler.call(given, self._events)
+        if error := await asyncio.create_task(call()):
+            raise error
 
     def beginning(self) -> Call[str]:
         return Call.of("handler", _BEGIN, [str(round(self.timeout * 1000) + 1000)], str)
@@ -75,22 +86,23 @@ class Run:
     def fenced(self, tx: object) -> Iterator[None]:
         """Inside, the transaction open on `tx` cannot commit. Afterwards, it has the receipt."""
         run_in_tx(tx, self.beginning())
-        with self.interruptible(driver_connection(tx)):
+        driver = driver_connection(tx)
+        with self.interruptible(lambda: [driver]):
             yield
             run_in_tx(tx, self.finishing())
 
     @contextmanager
-    def interruptible(self, driver: Any) -> Iterator[None]:
-        """A thread cannot be stopped, but its transaction can."""
+    def interruptible(self, drivers: Callable[[], Iterable[Any]]) -> Iterator[None]:
+        """A thread cannot be stopped, but its connections can be cut."""
         with self._driver_lock:
             if self._is_abandoned:
                 raise TimeoutError
-            self._driver = None if self.handler.is_async else driver
+            self._drivers = None if self.handler.is_async else drivers
         try:
             yield
         finally:
             with self._driver_lock:
-                self._driver = None
+                self._drivers = None
 
     def note_failure(self, error: BaseException, is_broken: bool) -> bool:
         """Returns whether the connection must not be used again."""
@@ -100,14 +112,14 @@ class Run:
     def abandon(self) -> Callable[[], None] | None:
         """From now on it cannot commit. What this returns may block, and frees its locks."""
         self._is_abandoned = True
-        return self._cut_off if self._driver else None
+        return self._cut_off if self._drivers else None
 
     def _cut_off(self) -> None:
         with self._driver_lock:
-            if self._driver:
-                cut_off(self._driver)
-                with suppress(Exception):  # a backend that waits does not notice a closed socket
-                    self._driver.cancel()
+            for driver in self._drivers() if self._drivers else ():
+                with suppress(Exception):  # it may be closed already
+                    cut_off(driver)
+                    driver.cancel()  # a backend that waits does not notice a closed socket
 
 
 def sqlstate_of(error: BaseException | None) -> str | None:

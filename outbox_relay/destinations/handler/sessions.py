@@ -1,12 +1,12 @@
 """Handlers that take a SQLAlchemy session, from the application's own sessionmaker."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import InvalidRequestError
+from sqlalchemy.exc import InvalidRequestError, UnboundExecutionError
 from sqlalchemy.orm import Session
 
 from outbox_relay.destinations.handler.run import Run
@@ -14,6 +14,11 @@ from outbox_relay.destinations.handler.runner import Runner, identity, in_thread
 from outbox_relay.drivers.sqlalchemy import write_bind
 from outbox_relay.errors import InvalidInput, NotInTransaction
 from outbox_relay.handlers.definition import Handler
+
+_SECOND_ENGINE = (
+    "a handler's session cannot use a second engine or connection, whose changes would not commit "
+    "with the acknowledgement"
+)
 
 
 class Sessions(Runner):
@@ -83,12 +88,16 @@ def joined(session: Session, conn: Connection, engine: Engine | None = None) -> 
     usual_bind = session.get_bind
 
     def get_bind(*args: Any, **kwargs: Any) -> Connection:
-        if engine and usual_bind(*args, **kwargs).engine.pool is not engine.pool:
-            raise InvalidRequestError(
-                "a handler's session cannot use a second engine, whose changes would not commit "
-                "with the acknowledgement"
-            )
+        with suppress(UnboundExecutionError):  # it has only `binds`, and this is for none of those
+            if engine and usual_bind(*args, **kwargs).engine.pool is not engine.pool:
+                raise InvalidRequestError(_SECOND_ENGINE)
         return conn
+
+    @event.listens_for(session, "after_begin")
+    def refuse_others(_: Session, __: object, begun: Connection) -> None:
+        if begun is not conn:  # it was asked for by name, past `get_bind`
+            begun.invalidate()
+            raise InvalidRequestError(_SECOND_ENGINE)
 
     vars(session).update(get_bind=get_bind, join_transaction_mode="create_savepoint")
     with session:

@@ -38,6 +38,8 @@ def judge(attempt: Attempt) -> list[Outcome]:
     is_last = number >= attempt.subscription.max_attempts
     delay = retry_delay(attempt.subscription.retry_schedule, number, result.retry_after)
     verdict = _of_batch(result, is_last) if len(outcomes) > 1 else _of_one(result, is_last)
+    if verdict == "split" and result.blames_event:
+        delay = 0  # the destination is well
     for delivery, outcome in zip(attempt.batch, outcomes, strict=True):
         outcome.verdict, outcome.chunks_sent = verdict, delivery.chunks_sent
         outcome.error_code, outcome.error = result.error_code, result.error

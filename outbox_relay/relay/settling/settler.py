@@ -103,8 +103,7 @@ class Settler:
 def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
     log.log(
         logging.ERROR if outcome.verdict == "dead" else logging.WARNING,
-        "%s: %s",
-        "dead letter" if outcome.verdict == "dead" else "attempt failed",
+        "dead letter: %s" if outcome.verdict == "dead" else "attempt failed: %s",
         attempt.result.summary or attempt.result.error,
         extra={
             "event_id": attempt.batch[0].id,

@@ -40,7 +40,8 @@ create table outbox.errands (
     slice bigint[] not null, -- of events or dead letters
     subscription integer,
     new_ids boolean,
-    made_at timestamptz not null default clock_timestamp()
+    made_at timestamptz not null default clock_timestamp(),
+    tried_at timestamptz
 );
 
 -- A publication of all tables would forbid deleting from one that has no key.

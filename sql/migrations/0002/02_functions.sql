@@ -402,9 +402,14 @@ declare
     done integer;
 begin
     call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
-    delete from outbox.errands where id = (select min(id) from outbox.errands) returning * into errand;
+    update outbox.errands set tried_at = clock_timestamp()
+    where id = (select id from outbox.errands order by tried_at nulls first, id limit 1 for update skip locked)
+    returning * into errand;
     more := found;
+    commit;
+    set transaction isolation level read committed;
+    perform outbox.borrow_lanes();
+    delete from outbox.errands where id = errand.id returning * into errand;
     seqs := array(select seq from outbox.events where seq = any(errand.slice) and created_at <= errand.made_at);
     case errand.operation
         when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
@@ -413,6 +418,7 @@ begin
         when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
         when 'replay_events' then
             errand.slice := (outbox.replay_some(seqs, errand.subscription, errand.new_ids)).rest;
+            errand.tried_at := null;
             insert into outbox.errands overriding system value select errand.* where cardinality(errand.slice) > 0;
         else null;
     end case;
@@ -2186,6 +2192,7 @@ begin
     if not found then
         return;
     end if;
+    perform outbox.put_off_retimed(s.number); -- or one of those would use up the probe
     foreach untried_only in array array[true, false] loop
         select ctid, size into probe, probe_size from outbox.pending
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)

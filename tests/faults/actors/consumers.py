@@ -13,7 +13,7 @@ TENANTS = (None, "acme", "globex")
 PLACED, PAID, COUNTED = PUBLISHED = ("order.placed", "order.paid", "stock.counted")
 UNPUBLISHED = "user.password_reset"
 LARGE_BATCH = 300
-HANDLERS = ("ledger", "batch", "session", "async-session", "django")  # see handler.py
+HANDLERS = ("ledger", "batch", "session", "async-session", "django")  # see all_handlers.py
 
 
 def new_secret():

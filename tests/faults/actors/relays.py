@@ -7,8 +7,8 @@ LEASE = 2
 
 
 class Relays:
-    def __init__(self, outbox):
-        self._outbox = outbox
+    def __init__(self, outbox, app):
+        self._outbox, self._app = outbox, app
         self.processes = [self._start() for _ in range(3)]
 
     def restart_the_dead(self):
@@ -24,7 +24,7 @@ class Relays:
 
     def _start(self):
         return self._outbox.spawn(
-            "--app", "tests.faults.actors.handler:relay", ready=False,
+            "--app", f"tests.faults.actors.{self._app}:relay", ready=False,
             lease=f"{LEASE}s", tick="300ms", total_timeout="2s", retry_schedule="100ms",
             max_attempts=1000,
             claim_size=2000,  # so that a busy relay's share still fills large batches

@@ -33,6 +33,7 @@ class Command(BaseCommand):  # type: ignore[misc]
             with redirect_stdout(options.get("stdout") or sys.stdout):
                 status = execute(ours, "manage.py outbox", "outbox_relay.django.worker:relay")
         except Failure as failure:
-            raise CommandError(str(failure), returncode=failure.status) from None
+            message = str(failure).replace("`outbox-relay ", "`manage.py outbox ")
+            raise CommandError(message, returncode=failure.status) from None
         if status:
             sys.exit(status)
