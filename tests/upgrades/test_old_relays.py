@@ -1,6 +1,6 @@
 """A relay of release 0.1.0 exits once the schema is migrated, and loses nothing."""
 
-from tests.support.outbox import data_of
+from tests.support.outbox import data_of, wait_until
 from tests.upgrades.databases import Producer
 
 ADVICE = "this release needs 1; upgrade outbox-relay"
@@ -9,7 +9,9 @@ ADVICE = "this release needs 1; upgrade outbox-relay"
 def test_an_idle_one_says_which_side_to_upgrade(old, first_release):
     # Its heartbeat gives the advice. A sweep that came first would fail like a busy relay's call.
     relay = old.spawn(tick="1m", **first_release.variables)
-    old.wait_until_asleep()
+    wait_until(
+        lambda: old.count("outbox.relays where seen_at > started_at")
+    )  # past its first sweeps
     old.admin.migrate()
     assert relay.wait(30) == 1
     assert ADVICE in old.log.read_text()
