@@ -24,6 +24,8 @@ for name in list(os.environ):
     if name.startswith(("OUTBOX_", "OTEL_", "AWS_", "PG")) and name != "OUTBOX_POSTGRES_BIN":
         del os.environ[name]
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 # Or each of several hundred child processes would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

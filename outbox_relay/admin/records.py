@@ -39,6 +39,7 @@ class Subscription(ShownSettings, _Condition):
     id: UUID
     kind: str
     header_names: list[str]
+    option_names: list[str]
     failing_since: datetime | None
     next_probe_at: datetime | None
     auto_disabled_at: datetime | None

@@ -49,6 +49,7 @@ class Subscriptions:
         if row.get("secret") is None:
             row["secret"] = new_secret()
         with self._access.session() as session:
+            _check_options(session, row)
             sealed = self._seal(session, row, row["id"])
             with self._writing(session):
                 added = session.row(with_columns(_SQL["insert"], sealed), row=Jsonb(sealed))
@@ -89,6 +90,7 @@ class Subscriptions:
             found = session.find_for_change(subscription, row.get("tenant"))
             if row.get("url") == _without_credentials(found["url"]):
                 del row["url"]  # as it was shown
+            _check_options(session, {"url": found["url"]} | row)
             sealed = self._seal(session, row, found["id"])
             with self._writing(session):
                 found = _lock(session, found)
@@ -192,6 +194,14 @@ class Subscriptions:
         if sealed != row:
             register_keys(session.executor, self._access.keyring)
         return sealed
+
+
+def _check_options(session: Session, row: Row) -> None:
+    if row.get("options"):
+        from outbox_relay.destinations import KINDS
+
+        if kind := KINDS.get(session.row(_SQL["kind"], url=row["url"])["kind"]):
+            kind.check_options(row["options"])
 
 
 def _without_credentials(url: str) -> str:

@@ -37,6 +37,13 @@ def send_test_request(access: Access, session: Session, number: int) -> TestResu
     return run_on_thread(_send(subscription, access.settings))
 
 
+def _test_tenant(subscription: Subscription) -> str | None:
+    """Only where a topic cannot do without one."""
+    if "{tenant}" not in (subscription.settings["topic"] or ""):
+        return None
+    return "test" if subscription.settings["tenant"] == "*" else subscription.settings["tenant"]
+
+
 async def _send(subscription: Subscription, settings: Settings) -> TestResult:
     delivery = Delivery(
         event_seq=0,
@@ -44,7 +51,7 @@ async def _send(subscription: Subscription, settings: Settings) -> TestResult:
         id=str(uuid4()),
         type="outbox.test",
         key=None,
-        tenant=None,
+        tenant=_test_tenant(subscription),
         created_at=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         age=0,
         trace=None,

@@ -104,7 +104,7 @@ def print_story(story: dict[str, Any]) -> None:
         say(f"→ {delivery['subscription_name'] or delivery['subscription_id']}: {state}")
         for attempt in delivery["history"]:
             when, took = cell("", attempt["started_at"]), cell("seconds", attempt["seconds"])
-            success = f"HTTP {attempt['status']}" if attempt["status"] else "handled"
+            success = f"HTTP {attempt['status']}" if attempt["status"] else "delivered"
             result = "  ".join(filter(None, [attempt["error"] or success, attempt["response"]]))
             say(f"    {when}  attempt {attempt['attempt']}  {took}  {result}")
 

@@ -124,11 +124,12 @@ def rotate_secret(reference: str, as_json: bool, **options: Any) -> None:
 @_named
 @json_option
 def test(reference: str, as_json: bool) -> int:
-    """Send one signed test event from here, and show the answer."""
+    """Send one test event from here, and show the answer."""
     result = admin().subscriptions.test(reference)
     took = cell("seconds", result["seconds"])
     if result["delivered"]:
-        show(result, as_json, f"Delivered: HTTP {result['status']} in {took}.")
+        answer = f": HTTP {result['status']}" if result["status"] else ""
+        show(result, as_json, f"Delivered{answer} in {took}.")
         return 0
     show(result, as_json, f"Failed after {took}: {result['error']} {result['response'] or ''}")
     return 1

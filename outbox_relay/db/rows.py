@@ -12,7 +12,7 @@ Verdict = Literal[
     # These spend no attempt.
     "split",  # its batch failed, so from now on it goes alone
     "regrouped",  # its batch failed, and it joins another
-    "later",  # its handler has asked for that
+    "later",  # its destination has asked for that
     "released",  # it was not sent
 ]
 
@@ -47,6 +47,7 @@ class ClaimedRow(Struct, array_like=True, gc=False):
     lost_leases: int  # in a row, with no outcome
     handled: bool = False  # its handler has committed, and only settling is left
     metadata: str | None = None  # JSON
+    position: int | None = None  # the same on a retry, and another on a replay
 
 
 class ClaimRequest(Struct, gc=False):

@@ -1,5 +1,6 @@
 """Where deliveries go. `outbox.kind` in SQL names the kind that a subscription's URL stands for."""
 
+from outbox_relay.destinations.brokers import Kafka, Nats, RabbitMq, Redis, Sqs
 from outbox_relay.destinations.contract import Destination, Kind, Resources
 from outbox_relay.destinations.handler import Handlers
 from outbox_relay.destinations.webhook import Webhooks
@@ -8,6 +9,11 @@ from outbox_relay.subscriptions.loading import Subscription
 KINDS: dict[str, type[Kind]] = {
     "webhook": Webhooks,
     "handler": Handlers,
+    "kafka": Kafka,
+    "rabbitmq": RabbitMq,
+    "nats": Nats,
+    "redis": Redis,
+    "sqs": Sqs,
 }
 
 

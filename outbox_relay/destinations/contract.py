@@ -45,13 +45,14 @@ class Result(Struct, frozen=True, gc=False):
         "postponed",  # nothing was tried, so no attempt is spent
         "later",  # the destination wants it after `retry_after`, and no attempt is spent
         "retry",
+        "unavailable",  # retry, with no attempt spent: the destination as a whole is away
         "overloaded",  # retry, and the destination wants fewer requests
         "too large",  # retry, and a smaller batch may do
         "rejected",  # no retry would help
         "gone",  # the destination wants no more of anything
     ]
     status: int | None = None  # the destination's own code, which the relay only records
-    error_code: str | None = None  # set for the last five verdicts
+    error_code: str | None = None  # set for the last six verdicts
     error: str | None = None
     response: str | None = None
     summary: str | None = None  # for logs and spans, where `error` has someone else's words
@@ -60,6 +61,8 @@ class Result(Struct, frozen=True, gc=False):
     timed_out: bool = False
     tls_reason: str | None = None
     blames_event: bool = False  # and so says nothing against the destination
+    # If its deliveries fared differently, how each group did. Successes come last.
+    parts: "list[tuple[list[Delivery], Result]] | None" = None
 
     @property
     def is_failure(self) -> bool:
@@ -83,6 +86,7 @@ class Destination(ABC):
     host_slots: int | None = None  # the most that host can have, whatever the settings say
     is_alone_on_host = False  # for certain, so none of its slots is kept for others
     span_kind = SpanKind.CLIENT
+    has_span_per_event = False  # then `send` finds each one's context in `Delivery.trace`
 
     @abstractmethod
     def send(self, batch: list[Delivery], trace: Trace | None) -> Awaitable[Result]:
@@ -142,6 +146,10 @@ class Kind(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Lets go of its connections."""
+
+    @classmethod  # noqa: B027
+    def check_options(cls, options: Mapping[str, Any]) -> None:
+        """Raises `InvalidInput`. The table cannot check them, since they reach it sealed."""
 
     @classmethod
     def examine(cls, settings: Settings, subscriptions: list[Subscription]) -> Iterator[Problem]:

@@ -24,6 +24,7 @@ class Subscription:
     timeout: float
     max_attempts: int
     retry_schedule: list[float]
+    batch_size: int  # the most deliveries that its destination is given at a time
     # What was replaced and is still in its grace, with `until` on this machine's clock.
     old_secrets: list[dict[str, Any]]
     old_clients: list[dict[str, Any]]
@@ -55,6 +56,7 @@ def read_subscription(row: Mapping[str, Any], keyring: Keyring | None) -> Subscr
         timeout=float(row["timeout"]),
         max_attempts=row["max_attempts"],
         retry_schedule=[float(step) for step in row["retry_schedule"]],
+        batch_size=row["publish_size"] or row["batch_size"],
         old_secrets=opened["old_secrets"],
         old_clients=_in_grace([row["old_client"]] if row["old_client"] else [], row["now"]),
     )

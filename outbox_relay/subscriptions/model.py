@@ -21,7 +21,9 @@ Names = TypeVar("Names")
 Tenant = TypeVar("Tenant")
 Json: TypeAlias = Any  # when it is given as text, that text is JSON
 Headers: TypeAlias = Mapping[str, str] | Sequence[str] | str  # text is lines like "Name: value"
+Options: TypeAlias = Mapping[str, Any] | Sequence[str] | str  # text is JSON, or "name=value" lines
 
+BROKER = "Broker"
 EVENTS, REQUEST, LIMITS, TLS = "Endpoint and events", "Request", "Retries, order and limits", "TLS"
 
 
@@ -32,7 +34,9 @@ class Setting:
     help: str  # beside the option, in the API, and in the form's empty field
     _: KW_ONLY
     for_tenants: bool = False
-    sealed: Literal["values", "credentials"] | None = None  # which part of it is secret
+    sealed: Literal["values", "JSON values", "credentials"] | None = (
+        None  # which part of it is secret
+    )
     flags: str | None = None  # of the option, where that is not named like the field
     metavar: str | None = None  # FILE makes the option read a file
     choices: tuple[str, ...] = ()
@@ -75,6 +79,9 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant], total=Fals
     header_prefix: Annotated[str | None, Setting(
         REQUEST, "Header prefix", "Such as X-Webhook.", for_tenants=True)]
 
+    topic: Annotated[str | None, Setting(
+        BROKER, "Topic", "Where a broker gets it. It may hold {type} and {tenant}.")]
+
     max_attempts: Annotated[int | None, Setting(
         LIMITS, "Attempts", "Before a dead letter; the relay's if left out.", for_tenants=True)]
     retry_schedule: Annotated[Durations | None, Setting(
@@ -116,6 +123,9 @@ class WriteOnly(TypedDict, total=False):
     headers: Annotated[Headers | None, Setting(
         REQUEST, "Extra headers", "Such as Authorization: Bearer …",
         for_tenants=True, sealed="values", flags="--header", metavar="'NAME: VALUE'")]
+    options: Annotated[Options | None, Setting(
+        BROKER, "Client options", "Of a broker's client, such as security.protocol=SSL.",
+        sealed="JSON values", flags="--option", metavar="NAME=VALUE")]
     client_key_pem: Annotated[str | None, Setting(
         None, "Private key", "The key to encrypt with KMS. It is not stored as it is.",
         flags="--client-key", metavar="FILE")]
@@ -125,7 +135,7 @@ class WriteOnly(TypedDict, total=False):
 
 class Addressed(TypedDict, total=False):
     url: Annotated[str, Setting(
-        EVENTS, "URL", "Such as https://example.com/webhooks, or handler:NAME.",
+        EVENTS, "URL", "Such as https://example.com/webhooks, kafka://HOST:9092 or handler:NAME.",
         for_tenants=True, sealed="credentials")]
 # fmt: on
 
@@ -172,6 +182,7 @@ class OpenedSettings(Addressed, Visible[float, list[float], list[str], str], tot
 
     secret: str
     headers: dict[str, str] | None
+    options: dict[str, Any] | None
     client_key_ciphertext: str | None
 
 
@@ -195,7 +206,18 @@ class Field:
         return self.name not in WriteOnly.__annotations__
 
 
-_KINDS: tuple[Any, ...] = (str, bool, int, float, Duration, Durations, Names, Tenant, Headers)
+_KINDS: tuple[Any, ...] = (
+    str,
+    bool,
+    int,
+    float,
+    Duration,
+    Durations,
+    Names,
+    Tenant,
+    Headers,
+    Options,
+)
 FIELDS = {
     name: Field(name, annotated.__origin__, *annotated.__metadata__)
     for name, annotated in get_type_hints(ChangedSettings, include_extras=True).items()

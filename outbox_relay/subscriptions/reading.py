@@ -36,6 +36,19 @@ def _from_header_lines(value: Any) -> Any:
     return {name.strip(): text.strip() for name, _, text in pairs}
 
 
+def _from_option_lines(value: Any) -> Any:
+    if isinstance(value, str):
+        if value.lstrip().startswith("{"):
+            return read_json(value)
+        value = value.splitlines()
+    if not isinstance(value, list | tuple):
+        return value
+    pairs = [str(line).partition("=") for line in value if str(line).strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise InvalidInput("write each as name=value")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
 def _check_headers(headers: dict[str, str]) -> dict[str, str]:
     # They reach the table sealed, so it cannot check them.
     if any(re.search(r"[\0-\x08\n-\x1f\x7f]", value) for value in headers.values()):
@@ -55,6 +68,9 @@ _READERS: dict[Any, Any] = {
     model.Tenant: Annotated[str, BeforeValidator(lambda value: label_text("tenant", value))],
     model.Headers: Annotated[
         dict[str, str], BeforeValidator(_from_header_lines), pydantic.AfterValidator(_check_headers)
+    ],
+    model.Options: Annotated[
+        dict[str, str | bool | int | float], BeforeValidator(_from_option_lines)
     ],
     model.Json: Annotated[Any, BeforeValidator(read_json)],
 }

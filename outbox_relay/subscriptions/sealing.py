@@ -15,9 +15,11 @@ from outbox_relay.errors import OutboxError
 from outbox_relay.subscriptions.keyring import CannotOpen, Keyring
 from outbox_relay.subscriptions.model import FIELDS
 from outbox_relay.subscriptions.signing import secret_key
+from outbox_relay.values.jsonable import from_json, to_json
 
 _SQL = load_queries("sealing")
 _SEALED = {name: field.setting.sealed for name, field in FIELDS.items() if field.setting.sealed}
+_NOT_TEXT = "\0"  # which no stored text can hold
 _COLUMNS = [*_SEALED, "old_secrets"]
 
 
@@ -34,6 +36,8 @@ def map_secrets(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[st
             continue
         if part == "credentials":
             changed[name] = replace_credentials(value, change)
+        elif part == "JSON values":
+            changed[name] = {key: _change_json(item, change) for key, item in value.items()}
         elif isinstance(value, dict):
             changed[name] = {key: change(text) for key, text in value.items()}
         else:
@@ -43,6 +47,12 @@ def map_secrets(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[st
             old | {"secret": change(old["secret"])} for old in row["old_secrets"]
         ]
     return changed
+
+
+def _change_json(value: Any, change: Callable[[str], str]) -> Any:
+    """What is not text is marked while it is sealed, so that it comes back as it was."""
+    text = change(value if isinstance(value, str) else _NOT_TEXT + to_json(value))
+    return from_json(text.removeprefix(_NOT_TEXT)) if text.startswith(_NOT_TEXT) else text
 
 
 def open_row(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from outbox_relay.subscriptions.model import FIELDS, Field, Headers, Json
+from outbox_relay.subscriptions.model import FIELDS, Field, Headers, Json, Options
 from outbox_relay.values.jsonable import to_json
 
 _FIELDS = {name: field for name, field in FIELDS.items() if field.setting.section}
@@ -57,7 +57,7 @@ def _control(field: Field) -> Control:
     elif choices:
         widget, choices = "choice", choices if setting.default else ("", *choices)
     else:
-        widget = "area" if field.kind is Headers or setting.metavar == "FILE" else "text"
+        widget = "area" if field.kind in (Headers, Options) or setting.metavar == "FILE" else "text"
     return Control(field.name, setting.label, setting.help.rstrip("."), widget, choices)
 
 

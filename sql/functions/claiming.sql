@@ -66,9 +66,11 @@ begin
     end if;
     perform outbox.put_off_retimed(s.number); -- or one of those would use up the probe
     foreach untried_only in array array[true, false] loop
-        select ctid, size into probe, probe_size from outbox.pending
+        select ctid, size into probe, probe_size from outbox.pending p
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)
-          and (attempts = 0 or not untried_only)
+          and (not untried_only or attempts = 0 and ( -- some failures spend no attempt
+              select true from outbox.attempt_log a where a.event_seq = p.event_seq and a.subscription = s.number limit 1
+          ) is null)
         order by due limit 1 for update skip locked;
         if probe_size > largest then
             probe := null;
@@ -104,7 +106,7 @@ begin
                       and p.position > head.position and head.lane is not null and not head.alone
                     order by p.position
                     limit greatest(0, least(w.count / head.heads, (
-                        select batch_size from outbox.subscriptions where number = head.subscription
+                        select coalesce(publish_size, batch_size) from outbox.subscriptions where number = head.subscription
                     )) - 1)
                     for update
                 ) behind window so_far as (order by position)
@@ -131,7 +133,7 @@ declare
     picked tid[];
 begin
     for want in
-        select w, s.number, s.batch_size, s.probe_at is not null as probing,
+        select w, s.number, coalesce(s.publish_size, s.batch_size) as batch_size, s.probe_at is not null as probing,
                outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
                case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
         from unnest(wants) w,
@@ -220,7 +222,7 @@ begin
                case when p.lost_leases > 0 or p.attempts > 0 or p.alone
                     then outbox.seconds_on_receipt(p.event_seq, p.subscription, p.message_id, p.event_id) is not null
                     else false end,
-               case when not p.self_service then e.metadata::text end
+               case when not p.self_service then e.metadata::text end, p.position
            )) filter (where e.id is not null),
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)

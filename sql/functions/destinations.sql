@@ -3,7 +3,20 @@
 
 -- Its key in the registry in outbox_relay/destinations/.
 create function outbox.kind(url text) returns text language sql immutable
-return case when split_part(url, ':', 1) in ('http', 'https') then 'webhook' else split_part(url, ':', 1) end;
+return case split_part(url, ':', 1)
+    when 'http' then 'webhook' when 'https' then 'webhook' when 'amqp' then 'rabbitmq' when 'amqps' then 'rabbitmq'
+    when 'rediss' then 'redis' else split_part(url, ':', 1)
+end;
+
+-- These kinds are named like the extras that bring their clients.
+create function outbox.is_broker(kind text) returns boolean language sql immutable
+return kind in ('kafka', 'rabbitmq', 'nats', 'redis', 'sqs');
+
+-- How many messages a relay hands to a broker's client at a time, where `batch_size` does not say.
+-- The limits count what is handed over, so under them it is one.
+create function outbox.publish_size(s outbox.subscriptions) returns integer language sql immutable
+return case when outbox.is_broker(outbox.kind(s.url)) and s.batch_size = 1 and s.rate_limit is null and s.max_in_flight is null
+            then 500 end;
 
 -- What a relay must be able to do to serve a subscription. Relays claim only what they can serve,
 -- so an older one leaves alone a subscription that uses a newer feature.
@@ -12,21 +25,59 @@ return array[case when outbox.kind(s.url) = 'handler' then s.url else outbox.kin
 
 -- What a subscription needs, for a sentence such as "no running relay has …".
 create function outbox.in_words(needs text[]) returns text language sql immutable
-return replace(array_to_string(needs, ' and '), 'handler:', 'the handler ');
+return (
+    select string_agg(case when outbox.is_broker(need) then 'the extra outbox-relay[' || need || ']'
+                           else replace(need, 'handler:', 'the handler ') end, ' and ')
+    from unnest(needs) need
+);
+
+create function outbox.broker_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    kind constant text := outbox.kind(s.url);
+    host constant text := E'([^][/?#@:,\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?';
+    login constant text := E'([^/?#@\\s]*@)?';
+    form record;
+begin
+    select * into form from (values
+        ('kafka', 'kafka://HOST:9092[,HOST:9092…]', login || host || '(,' || host || ')*/?', '[A-Za-z0-9._-]{1,249}'),
+        ('rabbitmq', 'amqp://HOST/VHOST', login || host || E'(/[^/?#\\s]*)?', E'[^*#\\s]{1,255}'),
+        ('nats', 'nats://HOST:4222[,HOST:4222…]', login || host || '(,' || host || ')*/?', E'[^*>.\\s]+([.][^*>.\\s]+)*'),
+        ('redis', 'redis://HOST:6379/DATABASE', login || host || E'(/\\d*)?', E'\\S+'),
+        ('sqs', 'sqs://REGION', '[a-z0-9-]+/?', '[A-Za-z0-9_-]{1,80}([.]fifo)?')
+    ) forms (name, example, address, topic) where name = kind;
+    return case
+    when s.url !~ ('^[a-z]+://' || form.address || '$') or length(outbox.without_credentials(s.url)) > 4096
+        then 'url must be like ' || form.example || '; other settings go in options'
+    when exists (select from regexp_matches(outbox.without_credentials(s.url), '[:]([0-9]+)(,|/|$)', 'g') port
+                 where port[1]::integer not between 1 and 65535)
+        then 'the port of url must be 1 to 65535'
+    when s.topic is null and kind = 'sqs' then 'SQS needs a topic, which is the name of the queue'
+    when regexp_replace(s.topic, '[{](type|tenant)[}]', 'x', 'g') !~ ('^' || form.topic || '$') or length(s.topic) > 255
+        or regexp_replace(s.topic, '[{](type|tenant)[}]', '', 'g') ~ '[{}]'
+        then 'topic is not a name that ' || kind || ' can publish to; it may hold {type} and {tenant}'
+    when jsonb_typeof(s.options) <> 'object' then 'options must be a JSON object'
+    when num_nonnulls(s.headers, s.body_signature, s.header_prefix) > 0
+        then 'headers, body_signature and header_prefix need an HTTP url'
+    end;
+end $$;
 
 create function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
 declare
     header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
     prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
     is_webhook constant boolean := outbox.kind(s.url) = 'webhook';
+    is_broker constant boolean := outbox.is_broker(outbox.kind(s.url));
 begin
     return case
-    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler or a broker'
+    when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
+    when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
-        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
+        then 'url must be https://HOST/…, http://HOST/…, handler:NAME, or begin with kafka://, amqp://, nats://, '
+             || 'redis:// or sqs://, with no spaces'
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
-    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
+    when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
     when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
@@ -43,7 +94,7 @@ begin
             'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
         then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
     when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
-        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
+        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url; a broker''s TLS goes in options'
     when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
         then 'a private key is never stored; point client_key_ref at it'
     when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'

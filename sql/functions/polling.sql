@@ -54,7 +54,7 @@ begin
         select (
             fresh.number,
             case when fresh.number <> all(request.declined) and row_number() over () <= 32
-                 then (request.first_want).count * (select batch_size from outbox.subscriptions s where s.number = fresh.number)
+                 then (request.first_want).count * (select coalesce(publish_size, batch_size) from outbox.subscriptions s where s.number = fresh.number)
                  else 0 end,
             (request.first_want).bytes, since
         )::outbox.want

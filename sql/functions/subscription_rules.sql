@@ -5,6 +5,10 @@ language plpgsql as $$
 begin
     s.url := btrim(s.url, E' \t\r\n');
     s.url := coalesce(lower(substring(s.url from '^[A-Za-z]+[:]')) || substring(s.url from '^[A-Za-z]+[:](.*)$'), s.url);
+    if outbox.is_broker(outbox.kind(s.url)) then
+        s.tenant := coalesce(s.tenant, '*');
+    end if;
+    s.topic := btrim(s.topic);
     s.envelope := lower(btrim(s.envelope));
     s.body_signature := nullif(lower(btrim(s.body_signature)), 'none');
     if s.event_types is not null then

@@ -29,7 +29,8 @@ begin
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
         or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
-        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
+        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value))
+        or exists (select from jsonb_each_text(s.options) o where outbox.is_sealed(o.value) is not true);
 
     if s.client_cert_pem is null then
         s.old_client := null;
@@ -74,6 +75,7 @@ begin
         perform outbox.hasten_retries(new.number);
     end if;
     new.needs := outbox.needs(new);
+    new.publish_size := outbox.publish_size(new);
     new.version := outbox.new_version();
     new.fault := null;
     return new;

@@ -54,7 +54,7 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
                 then 'no running relay has ' || outbox.in_words(s.needs)
             when s.held_until > now() then 'the endpoint has asked for a wait, with Retry-After'
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
-            when p.due > clock_timestamp() and p.put_off then 'its handler has asked to try again later'
+            when p.due > clock_timestamp() and p.put_off then 'its destination has asked to try again later'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'
             when p.due > clock_timestamp() then 'its deliver_at has not come'
             when s.rate_limit is not null or s.max_in_flight is not null then 'in line, under the subscription''s limits'

@@ -17,6 +17,7 @@ with chosen as (
     order by number limit %(limit)s
 )
 select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_keys(s.headers)) as header_names,
+       array(select jsonb_object_keys(s.options)) as option_names,
        case when s.fault is not null then 'stopped'
             when s.auto_disabled_at is not null then 'disabled'
             when not s.active then 'paused'
@@ -45,6 +46,9 @@ left join (
     group by key
 ) pace using (number)
 order by s.number;
+
+-- name: kind
+select outbox.kind(lower(btrim(%(url)s::text, E' \t\r\n'))) as kind;
 
 -- name: insert
 insert into outbox.subscriptions ({columns})

@@ -121,6 +121,20 @@ def migrate(stage, _):
     migrate_to_next_version(stage.outbox.db)
 
 
+def kill_brokers(stage, _):
+    for broker in stage.brokers.values():
+        broker.go_away()
+    stage.wait_for_effects(20)
+    for broker in stage.brokers.values():
+        broker.come_back()
+
+
+def freeze_brokers(stage, pick):
+    for broker in stage.brokers.values():
+        broker.freeze(LEASE * pick.uniform(1.1, 2))
+
+
+BROKER_FAULTS = {"brokers killed": kill_brokers, "brokers frozen": freeze_brokers}
 FAULTS = {
     "SIGKILL": kill_relay,
     "SIGSTOP": freeze_relay,

@@ -12,20 +12,26 @@ from contextlib import ExitStack
 
 import psycopg
 
+from tests.faults.actors.brokers import consume
 from tests.faults.checker import check, copy_effects
-from tests.faults.faults import FAULTS
+from tests.faults.faults import BROKER_FAULTS, FAULTS
 from tests.faults.sabotage import SABOTAGE
 from tests.faults.stage import Stage
 
+_EVERY_FAULT = FAULTS | BROKER_FAULTS
 
-def fault_run(events, faults, seed=1, sabotage=None, kinds=tuple(FAULTS)):
+
+def fault_run(events, faults, seed=1, sabotage=None, kinds=None, brokers=(), is_light=False):
+    """A light run has only one of the handlers."""
     started, pick = time.monotonic(), random.Random(seed)
+    kinds = kinds or [*FAULTS, *(BROKER_FAULTS if brokers else ())]
     plan = (list(kinds) * faults)[:faults]
     pick.shuffle(plan)
     with ExitStack() as stack:
-        stage = Stage(stack, seed, sabotage)
+        stage = Stage(stack, seed, sabotage, brokers, is_light)
         _play(stage, plan, events, pick)
-        with psycopg.connect(stage.receivers_postgres.url) as conn:
+        with psycopg.connect(stage.receivers_postgres.url, autocommit=True) as conn:
+            repeats = {name: consume(name, broker, conn) for name, broker in stage.brokers.items()}
             copy_effects(conn, stage.outbox.db)
         return {
             "wrong": _count_wrongs(stage),
@@ -35,6 +41,7 @@ def fault_run(events, faults, seed=1, sabotage=None, kinds=tuple(FAULTS)):
             "effects": stage.outbox.count("effects"),
             "requests": sum(receiver.requests for receiver in stage.receivers),
             "largest batch": stage.gathering_receiver.largest_batch,
+            "repeats in brokers": repeats,
             "faults": dict(Counter(plan)),
             "seconds": round(time.monotonic() - started),
         }
@@ -47,7 +54,7 @@ def _play(stage, plan, events, pick):
             # Each fault strikes while its share of the events is being produced and delivered.
             producers.quota = events * step // len(plan)
             stage.wait_for_effects(share // 4)
-            FAULTS[fault](stage, pick)
+            _EVERY_FAULT[fault](stage, pick)
             stage.wait_until(lambda: producers.committed >= producers.quota)
         stage.wait_for_effects(share // 4)
     stage.wait_until(stage.outbox.is_idle)
@@ -69,7 +76,10 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--sabotage", choices=SABOTAGE)
-    parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=FAULTS, help="of fault")
+    parser.add_argument("--kinds", nargs="+", choices=_EVERY_FAULT, help="of fault")
+    parser.add_argument(
+        "--brokers", nargs="+", choices=("kafka", "rabbitmq", "nats", "redis"), default=()
+    )
     report = fault_run(**vars(parser.parse_args()))
     for name, value in report.items():
         print(f"{name}: {value}")

@@ -8,6 +8,7 @@ import psycopg
 from outbox_relay import Admin
 from outbox_relay.testing import ThrowawayPostgres
 from tests.faults.actors import effects, producers
+from tests.faults.actors.brokers import TOPIC, start_brokers
 from tests.faults.actors.consumers import (
     COUNTED,
     HANDLERS,
@@ -27,7 +28,8 @@ _PATIENCE = 600  # seconds, for the backlog of a long run
 
 
 class Stage:
-    def __init__(self, stack, seed, sabotage):
+    def __init__(self, stack, seed, sabotage, brokers, is_light):
+        self.brokers = start_brokers(stack, brokers)
         self.receivers_postgres = stack.enter_context(ThrowawayPostgres(fsync="off"))
         inbox_url = self.receivers_postgres.url
         Admin(database_url=inbox_url).migrate(inbox_only=True)
@@ -47,9 +49,8 @@ class Stage:
 
         self.consumers = []
         self.taken_back = set()  # the ids of events that were committed, and lost in a failover
-        # A sabotage must be found in a short run, so that has only what it needs.
-        self._add_subscriptions(HANDLERS[:1] if sabotage else HANDLERS)
-        self.relays = Relays(self.outbox, "handler" if sabotage else "all_handlers")
+        self._add_subscriptions(HANDLERS[:1] if is_light else HANDLERS)
+        self.relays = Relays(self.outbox, "handler" if is_light else "all_handlers")
         self.producers = producers.Producers(self.cluster, seed)
 
     def _add_subscriptions(self, handlers):
@@ -60,6 +61,9 @@ class Stage:
             self.subscribe(consumer)
         self.warehouse = Consumer("warehouse", "warehouse", [COUNTED], batch_size=LARGE_BATCH)
         self.subscribe(self.warehouse, self.gathering_receiver, timeout="30s")
+        for name, broker in self.brokers.items():
+            self.consumers.append(Consumer(name, "*", [PAID]))
+            self.outbox.subscribe(**broker.plain, topic=TOPIC, event_types=[PAID])
         for name in handlers:
             self.consumers.append(Consumer(name, "*", [PAID]))
             self.outbox.subscribe(f"handler:{name}", tenant="*", event_types=[PAID], timeout="30s")

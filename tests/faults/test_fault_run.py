@@ -27,5 +27,7 @@ def test_nothing_goes_wrong_under_every_kind_of_fault():
 def test_the_run_finds_a_missing_safeguard(sabotage):
     events, kinds, symptoms = TRIALS[sabotage]
     # Whether a run hits the race is up to the machine, so it gets a few.
-    runs = (fault_run(events, len(kinds), seed, sabotage, kinds) for seed in range(8))
+    runs = (
+        fault_run(events, len(kinds), seed, sabotage, kinds, is_light=True) for seed in range(8)
+    )
     assert any(all(report["wrong"][symptom] for symptom in symptoms) for report in runs)

@@ -68,7 +68,10 @@ class Proxy:
 
     def _connect(self, client):
         with self._connecting:
-            server = socket.create_connection((self._target.host, self._target.port))
+            try:
+                server = socket.create_connection((self._target.host, self._target.port))
+            except ConnectionRefusedError:
+                return
             self._open |= {client, server}
         with server:
             for conn in (client, server):

@@ -24,7 +24,7 @@ NEW_RESULTS = (
         (rf"(call outbox\.{name}\(.*)\);", r"\1, spare);")
         for name in ("replay_dead", "discard_dead", "erase", "erase_for_tenant")
     ),
-    (r"(e\.metadata::text end)\s*\)\)", r"\1, p.weight))"),
+    (r"(end, p\.position)\s*\)\)", r"\1, p.weight))"),
     (r"(report := json_build_array\(.*)\);", r"\1, 'more');"),
     (r"(?s)(create type outbox.prospect as \(.*?)\n\);", r"\1\n, colour text);"),
     (r"\)::outbox.prospect\n", ", 'red')::outbox.prospect\n"),

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from outbox_relay.destinations import envelopes
 from outbox_relay.destinations.contract import Delivery
-from outbox_relay.destinations.webhook import envelopes
 
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 

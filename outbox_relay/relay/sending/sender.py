@@ -5,12 +5,14 @@ from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from time import monotonic
 
+from msgspec.structs import replace
+
 from outbox_relay.db.pool import OUTAGE
 from outbox_relay.destinations.contract import Delivery, Result
 from outbox_relay.relay.sending.loaded_subscription import LoadedSubscription
 from outbox_relay.relay.sending.quarantine import GUILTY, Quarantine
 from outbox_relay.relay.sending.queues import Queues
-from outbox_relay.relay.sending.spans import DeliverySpans, end_span
+from outbox_relay.relay.sending.spans import DeliverySpans, end_spans
 from outbox_relay.relay.sending.subscription_queue import SubscriptionQueue
 from outbox_relay.relay.settling import policy
 from outbox_relay.relay.settling.outcome_buffer import Attempt, OutcomeBuffer
@@ -64,22 +66,28 @@ class Sender:
             self._queues.release(queue, batch)
             return None
 
-        span, trace = self._spans.start(batch, loaded)
+        spans, trace = self._spans.start(batch, loaded)
         result = None  # stays so if the request is abandoned
         try:
             result = await loaded.destination.send(batch, trace)
         except Exception as error:  # a bug in one destination must not stop the others
             result = _broken(error, loaded)
         finally:
-            if span:
-                end_span(span, first, loaded, result)
+            if spans:
+                end_spans(spans, loaded, result)
             if not result or result.verdict == "postponed":
                 self._queues.release(queue, batch)
         if result.verdict == "postponed":
             return None
         now, is_current = monotonic(), queue.loaded is loaded
         attempt = Attempt(loaded.subscription, batch, result, trace, now - started, now)
-        self._conclude(queue, attempt, is_current)
+        if not result.parts:
+            self._conclude(queue, attempt, is_current)
+        for deliveries, part in result.parts or ():
+            if part.verdict == "postponed":
+                self._queues.release(queue, deliveries)
+            else:
+                self._conclude(queue, replace(attempt, batch=deliveries, result=part), is_current)
         return attempt if is_current or result.hold_seconds else None  # an edit ends no hold
 
     def _conclude(self, queue: SubscriptionQueue, attempt: Attempt, is_current: bool) -> None:

@@ -17,6 +17,8 @@ from outbox_relay.telemetry.context import (
 )
 from outbox_relay.version import VERSION
 
+Spans = Sequence[tuple[Span, Delivery]]
+
 
 class DeliverySpans:
     def __init__(self) -> None:
@@ -26,8 +28,21 @@ class DeliverySpans:
 
     def start(
         self, batch: list[Delivery], loaded: LoadedSubscription
+    ) -> tuple[Spans, Trace | None]:
+        """The spans that are recorded, and the context for the request to carry."""
+        if not loaded.destination.has_span_per_event:
+            span, context = self._start_one(batch, loaded)
+            return [(span, batch[0])] if span else (), context
+        spans = []
+        for delivery in batch if self._on else ():
+            span, delivery.trace = self._start_one([delivery], loaded)
+            if span:
+                spans.append((span, delivery))
+        return spans, None
+
+    def _start_one(
+        self, batch: list[Delivery], loaded: LoadedSubscription
     ) -> tuple[Span | None, Trace | None]:
-        """The span, if one is recorded, and the context for the request to carry."""
         first = batch[0]
         parent = first.trace
         members: Sequence[Trace] = ()
@@ -65,10 +80,15 @@ def _attributes(
     return attributes
 
 
-def end_span(
-    span: Span, first: Delivery, loaded: LoadedSubscription, result: Result | None
-) -> None:
+def end_spans(spans: Spans, loaded: LoadedSubscription, result: Result | None) -> None:
     """No result means that the request was abandoned."""
+    parts = (result and result.parts) or ()
+    own = {delivery.event_seq: part for deliveries, part in parts for delivery in deliveries}
+    for span, first in spans:
+        _end(span, first, loaded, own.get(first.event_seq, result))
+
+
+def _end(span: Span, first: Delivery, loaded: LoadedSubscription, result: Result | None) -> None:
     if not result or result.verdict == "postponed":
         span.set_attribute("error.type", "ABANDONED")
         span.set_status(StatusCode.ERROR, "ABANDONED")

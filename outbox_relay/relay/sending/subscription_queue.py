@@ -49,7 +49,7 @@ class SubscriptionQueue:
     def open(self, loaded: LoadedSubscription) -> None:
         self.loaded, destination = loaded, loaded.destination
         self._rate_limit.change(loaded.settings["rate_limit"], monotonic())
-        self._batch_limit = BatchLimit(loaded.settings["batch_size"])
+        self._batch_limit = BatchLimit(loaded.subscription.batch_size)
         if destination.host != self._host:
             self._host, self.is_answering = destination.host, False
             self.concurrency.start_afresh()

@@ -22,7 +22,7 @@ def judge(attempt: Attempt) -> list[Outcome]:
             d.attempts + 1,
             seconds,
             status,
-            trace_id,
+            trace_id or (d.trace.trace_id if d.trace else None),
         )
         for d in attempt.batch
     ]
@@ -30,14 +30,18 @@ def judge(attempt: Attempt) -> list[Outcome]:
         return outcomes
     if result.verdict == "later":
         for outcome in outcomes:
-            outcome.verdict, outcome.seconds, outcome.delay = "later", None, result.retry_after
+            outcome.verdict, outcome.delay = "later", result.retry_after
+            outcome.error_code, outcome.error = result.error_code, result.error
+            outcome.seconds = seconds if result.error_code else None  # only a failure is recorded
         return outcomes
 
     # One verdict and one wait for a whole batch, so that it can come back as one.
     number = max(delivery.attempts for delivery in attempt.batch) + 1
     is_last = number >= attempt.subscription.max_attempts
     delay = retry_delay(attempt.subscription.retry_schedule, number, result.retry_after)
-    verdict = _of_batch(result, is_last) if len(outcomes) > 1 else _of_one(result, is_last)
+    verdict: Verdict = "regrouped"
+    if result.verdict != "unavailable":
+        verdict = _of_batch(result, is_last) if len(outcomes) > 1 else _of_one(result, is_last)
     if verdict == "split" and result.blames_event:
         delay = 0  # the destination is well
     for delivery, outcome in zip(attempt.batch, outcomes, strict=True):

@@ -81,6 +81,8 @@ drop trigger publish_subscription on outbox.subscriptions;
 alter table outbox.subscriptions
     alter column number drop identity,
     add column description text,
+    add column topic text,
+    add column options jsonb,
     add column self_service boolean not null default true, -- its tenant manages it
 
     -- Kept by the relay.
@@ -90,6 +92,7 @@ alter table outbox.subscriptions
     add column outage_until timestamptz,
 
     -- Private.
+    add column publish_size integer, -- see outbox.publish_size
     add column needs text[] not null default '{webhook}',
     add column started_at timestamptz default now(), -- when starting_seq was set, unless that lay ahead
     add column operator_limits jsonb not null default '{}'; -- see outbox.hold_to_operators_limit

@@ -15,7 +15,7 @@ alter domain outbox.metadata add constraint "metadata is a JSON object of string
 -- A new argument makes a new function. Dropping the old one would fail the calls that are under way.
 alter function outbox.emit rename to emit_of_version_1;
 
-alter table outbox.pending add column put_off boolean not null default false; -- by its handler
+alter table outbox.pending add column put_off boolean not null default false; -- by its destination, with no attempt spent
 
 alter table outbox.subscriptions add column declared text[]; -- the settings that a handler's code gives
 

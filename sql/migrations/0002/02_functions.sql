@@ -135,24 +135,61 @@ begin
 end $$;
 
 create or replace function outbox.kind(url text) returns text language sql immutable
-return case when split_part(url, ':', 1) in ('http', 'https') then 'webhook' else split_part(url, ':', 1) end;
+return case split_part(url, ':', 1)
+    when 'http' then 'webhook' when 'https' then 'webhook' when 'amqp' then 'rabbitmq' when 'amqps' then 'rabbitmq'
+    when 'rediss' then 'redis' else split_part(url, ':', 1)
+end;
 
-create or replace function outbox.in_words(needs text[]) returns text language sql immutable
-return replace(array_to_string(needs, ' and '), 'handler:', 'the handler ');
+create or replace function outbox.is_broker(kind text) returns boolean language sql immutable
+return kind in ('kafka', 'rabbitmq', 'nats', 'redis', 'sqs');
+
+create or replace function outbox.broker_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    kind constant text := outbox.kind(s.url);
+    host constant text := E'([^][/?#@:,\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?';
+    login constant text := E'([^/?#@\\s]*@)?';
+    form record;
+begin
+    select * into form from (values
+        ('kafka', 'kafka://HOST:9092[,HOST:9092…]', login || host || '(,' || host || ')*/?', '[A-Za-z0-9._-]{1,249}'),
+        ('rabbitmq', 'amqp://HOST/VHOST', login || host || E'(/[^/?#\\s]*)?', E'[^*#\\s]{1,255}'),
+        ('nats', 'nats://HOST:4222[,HOST:4222…]', login || host || '(,' || host || ')*/?', E'[^*>.\\s]+([.][^*>.\\s]+)*'),
+        ('redis', 'redis://HOST:6379/DATABASE', login || host || E'(/\\d*)?', E'\\S+'),
+        ('sqs', 'sqs://REGION', '[a-z0-9-]+/?', '[A-Za-z0-9_-]{1,80}([.]fifo)?')
+    ) forms (name, example, address, topic) where name = kind;
+    return case
+    when s.url !~ ('^[a-z]+://' || form.address || '$') or length(outbox.without_credentials(s.url)) > 4096
+        then 'url must be like ' || form.example || '; other settings go in options'
+    when exists (select from regexp_matches(outbox.without_credentials(s.url), '[:]([0-9]+)(,|/|$)', 'g') port
+                 where port[1]::integer not between 1 and 65535)
+        then 'the port of url must be 1 to 65535'
+    when s.topic is null and kind = 'sqs' then 'SQS needs a topic, which is the name of the queue'
+    when regexp_replace(s.topic, '[{](type|tenant)[}]', 'x', 'g') !~ ('^' || form.topic || '$') or length(s.topic) > 255
+        or regexp_replace(s.topic, '[{](type|tenant)[}]', '', 'g') ~ '[{}]'
+        then 'topic is not a name that ' || kind || ' can publish to; it may hold {type} and {tenant}'
+    when jsonb_typeof(s.options) <> 'object' then 'options must be a JSON object'
+    when num_nonnulls(s.headers, s.body_signature, s.header_prefix) > 0
+        then 'headers, body_signature and header_prefix need an HTTP url'
+    end;
+end $$;
 
 create or replace function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
 declare
     header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
     prefix constant text := lower(coalesce(s.header_prefix, case when s.body_signature is not null then 'X-Webhook' end));
     is_webhook constant boolean := outbox.kind(s.url) = 'webhook';
+    is_broker constant boolean := outbox.is_broker(outbox.kind(s.url));
 begin
     return case
-    when s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler or a broker'
+    when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
+    when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
-        then 'url must be https://HOST/…, http://HOST/… or handler:NAME, with no spaces'
+        then 'url must be https://HOST/…, http://HOST/…, handler:NAME, or begin with kafka://, amqp://, nats://, '
+             || 'redis:// or sqs://, with no spaces'
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
-    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler'
+    when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
     when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
@@ -169,7 +206,7 @@ begin
             'content-type', 'content-length', 'content-encoding', 'transfer-encoding', 'connection', 'host'))
         then 'headers must not replace a signature or another header that the relay sets, except User-Agent'
     when num_nonnulls(s.client_cert_pem, s.ca_pem, s.pinned_cert_sha256) > 0 and not starts_with(s.url, 'https')
-        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url'
+        then 'client_cert_pem, ca_pem and pinned_cert_sha256 need an https:// url; a broker''s TLS goes in options'
     when concat(s.client_cert_pem, s.ca_pem, s.client_key_ref, s.client_key_ciphertext) ~ 'PRIVATE KEY'
         then 'a private key is never stored; point client_key_ref at it'
     when s.client_cert_pem !~ '-----BEGIN CERTIFICATE-----' then 'client_cert_pem must be a PEM certificate'
@@ -1190,6 +1227,10 @@ language plpgsql as $$
 begin
     s.url := btrim(s.url, E' \t\r\n');
     s.url := coalesce(lower(substring(s.url from '^[A-Za-z]+[:]')) || substring(s.url from '^[A-Za-z]+[:](.*)$'), s.url);
+    if outbox.is_broker(outbox.kind(s.url)) then
+        s.tenant := coalesce(s.tenant, '*');
+    end if;
+    s.topic := btrim(s.topic);
     s.envelope := lower(btrim(s.envelope));
     s.body_signature := nullif(lower(btrim(s.body_signature)), 'none');
     if s.event_types is not null then
@@ -1310,7 +1351,8 @@ begin
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
         or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
-        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value));
+        or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value))
+        or exists (select from jsonb_each_text(s.options) o where outbox.is_sealed(o.value) is not true);
 
     if s.client_cert_pem is null then
         s.old_client := null;
@@ -1355,6 +1397,7 @@ begin
         perform outbox.hasten_retries(new.number);
     end if;
     new.needs := outbox.needs(new);
+    new.publish_size := outbox.publish_size(new);
     new.version := outbox.new_version();
     new.fault := null;
     return new;
@@ -1963,6 +2006,17 @@ end $$;
 create or replace function outbox.needs(s outbox.subscriptions) returns text[] language sql immutable
 return array[case when outbox.kind(s.url) = 'handler' then s.url else outbox.kind(s.url) end];
 
+create or replace function outbox.publish_size(s outbox.subscriptions) returns integer language sql immutable
+return case when outbox.is_broker(outbox.kind(s.url)) and s.batch_size = 1 and s.rate_limit is null and s.max_in_flight is null
+            then 500 end;
+
+create or replace function outbox.in_words(needs text[]) returns text language sql immutable
+return (
+    select string_agg(case when outbox.is_broker(need) then 'the extra outbox-relay[' || need || ']'
+                           else replace(need, 'handler:', 'the handler ') end, ' and ')
+    from unnest(needs) need
+);
+
 create or replace function outbox.emit_many(events json, traceparent text = null, tracestate text = null)
 returns uuid[] language plpgsql as $$
 declare
@@ -2194,9 +2248,11 @@ begin
     end if;
     perform outbox.put_off_retimed(s.number); -- or one of those would use up the probe
     foreach untried_only in array array[true, false] loop
-        select ctid, size into probe, probe_size from outbox.pending
+        select ctid, size into probe, probe_size from outbox.pending p
         where subscription = s.number and due <= now() and outbox.is_claimable(lease, lease_until, request)
-          and (attempts = 0 or not untried_only)
+          and (not untried_only or attempts = 0 and ( -- some failures spend no attempt
+              select true from outbox.attempt_log a where a.event_seq = p.event_seq and a.subscription = s.number limit 1
+          ) is null)
         order by due limit 1 for update skip locked;
         if probe_size > largest then
             probe := null;
@@ -2231,7 +2287,7 @@ begin
                       and p.position > head.position and head.lane is not null and not head.alone
                     order by p.position
                     limit greatest(0, least(w.count / head.heads, (
-                        select batch_size from outbox.subscriptions where number = head.subscription
+                        select coalesce(publish_size, batch_size) from outbox.subscriptions where number = head.subscription
                     )) - 1)
                     for update
                 ) behind window so_far as (order by position)
@@ -2257,7 +2313,7 @@ declare
     picked tid[];
 begin
     for want in
-        select w, s.number, s.batch_size, s.probe_at is not null as probing,
+        select w, s.number, coalesce(s.publish_size, s.batch_size) as batch_size, s.probe_at is not null as probing,
                outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
                case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
         from unnest(wants) w,
@@ -2330,7 +2386,7 @@ begin
                case when p.lost_leases > 0 or p.attempts > 0 or p.alone
                     then outbox.seconds_on_receipt(p.event_seq, p.subscription, p.message_id, p.event_id) is not null
                     else false end,
-               case when not p.self_service then e.metadata::text end
+               case when not p.self_service then e.metadata::text end, p.position
            )) filter (where e.id is not null),
            array_agg(convert_to(e.payload::text, 'UTF8')) filter (where e.id is not null),
            array_agg((p.event_seq, p.subscription)::outbox.delivery_key) filter (where e.id is null)
@@ -2401,7 +2457,7 @@ begin
         select (
             fresh.number,
             case when fresh.number <> all(request.declined) and row_number() over () <= 32
-                 then (request.first_want).count * (select batch_size from outbox.subscriptions s where s.number = fresh.number)
+                 then (request.first_want).count * (select coalesce(publish_size, batch_size) from outbox.subscriptions s where s.number = fresh.number)
                  else 0 end,
             (request.first_want).bytes, since
         )::outbox.want
