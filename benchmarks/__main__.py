@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import (
+    brokers,
     calls,
     chart,
+    debezium,
     distance,
     endpoints,
     graphile,
@@ -74,6 +76,8 @@ GROUPS = {
         handling.CASES,
         [(name, "pgqueuer", "rate") for name in ("async def", "batches of 500")],
     ),
+    **{name: brokers.group(name) for name in brokers.COUNTS},
+    "debezium": (debezium.CASES, debezium.RATIOS),
     "commits": (
         {
             "outbox.emit": partial(live.commits, who="relay"),
@@ -217,14 +221,15 @@ def main():
     names = list(GROUPS) if options.groups == ["all"] else options.groups or ["drain", "commits"]
     if unknown := set(names) - set(GROUPS):
         parser.error(f"no group is called {unknown.pop()}")
-    with ExitStack() as stack:
-        rig = Rig(stack, options.scale)
-        print(f"Postgres {rig.value('show server_version')}, fsync {rig.value('show fsync')}")
-        for name in names:
+    for name in names:
+        with ExitStack() as stack:
+            # Debezium needs the larger log, so in its group both sides have it.
+            rig = Rig(stack, options.scale, "logical" if name == "debezium" else "replica")
+            print(f"Postgres {rig.value('show server_version')}, fsync {rig.value('show fsync')}")
             medians = run_group(rig, name, options.runs, options.only)
-            if name == "drain" and options.chart:
-                medians.pop("two workers", None)  # the chart is of single processes
-                options.chart.write_text(chart.draw({c: m["rate"] for c, m in medians.items()}))
+        if name == "drain" and options.chart:
+            medians.pop("two workers", None)  # the chart is of single processes
+            options.chart.write_text(chart.draw({c: m["rate"] for c, m in medians.items()}))
 
 
 main()

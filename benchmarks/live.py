@@ -66,10 +66,14 @@ def beside_hanging(rig):
         return percentiles(send_timed(rig, "relay", rig.scaled(200), 0.08))
 
 
-def pgbench(rig, who, clients, seconds, *options):
+def pgbench(rig, who, *arguments):
+    return run_pgbench(rig, STATEMENTS[who].format(f"'{BODY}'"), *arguments)
+
+
+def run_pgbench(rig, statement, clients, seconds, *options):
     """Commits a second. pgbench leaves the two cores to what is being measured."""
     script = rig.files / "script.sql"
-    script.write_text(STATEMENTS[who].format(f"'{BODY}'"))
+    script.write_text(statement)
     command = [rig.postgres.bin / "pgbench", "-n", "-M", "prepared", "-f", script, "-c", clients]
     command += ["-T", seconds, *options, rig.url]
     shown = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)

@@ -35,10 +35,16 @@ class Unavailable(Exception):
 
 
 class Rig:
-    def __init__(self, stack: ExitStack, scale: float):
+    def __init__(self, stack: ExitStack, scale: float, wal_level: str = "replica"):
         self.scale = scale
+        self.brokers, self.broker_stack = {}, stack.enter_context(ExitStack())
         self.postgres = stack.enter_context(
-            ThrowawayPostgres(shared_buffers="512MB", max_wal_size="8GB", checkpoint_timeout="1h")
+            ThrowawayPostgres(
+                shared_buffers="512MB",
+                max_wal_size="8GB",
+                checkpoint_timeout="1h",
+                wal_level=wal_level,
+            )
         )
         self.url = self.postgres.url
         self.db = stack.enter_context(psycopg.connect(self.url, autocommit=True))
@@ -53,6 +59,10 @@ class Rig:
         files = [self.files / "server.pem", self.files / "ca.pem"]
         stack.enter_context(self.process("benchmarks.receiver", self.port, tls_port, *files))
         wait_until(self._receiver_is_up)
+
+    def stop_brokers(self):
+        self.brokers.clear()
+        self.broker_stack.close()
 
     def scaled(self, count):
         return max(10, round(count * self.scale))
