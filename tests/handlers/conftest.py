@@ -87,3 +87,14 @@ def session_kind(request, outbox):
 def effects(outbox):
     outbox.db.execute("create table effects (payload text, n serial)")
     return lambda: [payload for (payload,) in outbox.rows("select payload from effects order by n")]
+
+
+async def store(tx, event):
+    await tx.store(event.payload)
+
+
+def attempts(outbox):
+    return [
+        code
+        for (code,) in outbox.rows("select error_code from outbox.attempts order by started_at")
+    ]

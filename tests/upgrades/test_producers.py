@@ -28,6 +28,12 @@ def wait_until_the_migration_waits(outbox, kinds=("Lock", "Timeout")):
     wait_until(lambda: outbox.rows(f"{waiting} and {here} and wait_event_type = any(%s)", [*kinds]))
 
 
+def test_metadata_is_never_dropped_by_schema_version_1(old):
+    for emit in (old.emit, lambda **labels: old.emit_many([1], **labels)):
+        with pytest.raises(psycopg.ProgrammingError, match="metadata"):
+            emit(metadata={"a": "b"})
+
+
 def test_this_release_emits_on_schema_version_1(old, receiver):
     old.db.execute("insert into outbox.subscriptions (url) values (%s)", [receiver.url])
     with old.db.transaction():

@@ -111,3 +111,19 @@ def test_markup_stays_text_on_every_page(outbox, receiver, page):
     expect(page.get_by_role("link", name="a" * 32)).to_have_attribute(
         "href", f"http://jaeger.test/trace/{'a' * 32}"
     )
+
+
+def test_a_brokers_options_are_kept_by_an_edit_and_metadata_is_text(outbox, page):
+    page.get_by_role("link", name="New subscription").click()
+    page.get_by_label("URL").fill("kafka://127.0.0.1:1")
+    page.get_by_text("Broker", exact=True).click()
+    page.get_by_label("Topic").fill("orders")
+    page.get_by_label("Client options").fill("linger.ms = 5\nsasl.password=hush\n")
+    press(page, "Create subscription")
+    page.get_by_role("link", name="Edit").click()
+    page.get_by_label("Name").fill("orders")
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_text("linger.ms, sasl.password")).to_be_visible()
+    assert "hush" not in page.content()
+    page.goto(f"/events/{outbox.emit(metadata={MARKUP: MARKUP})}")
+    expect(page.get_by_text(MARKUP)).to_have_count(2)
