@@ -32,6 +32,7 @@ def test_metadata_is_never_dropped_by_schema_version_1(old):
     for emit in (old.emit, lambda **labels: old.emit_many([1], **labels)):
         with pytest.raises(psycopg.ProgrammingError, match="metadata"):
             emit(metadata={"a": "b"})
+    old.admin.migrate()
 
 
 def test_this_release_emits_on_schema_version_1(old, receiver):
