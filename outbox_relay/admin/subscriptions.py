@@ -178,6 +178,9 @@ class Subscriptions:
         return row
 
     def _complete_change(self, change: Row, found: Row) -> Row:
+        """Options are never shown again, and losing one could drop a password or turn TLS off."""
+        if change.get("options") and found["options"]:
+            return change | {"options": found["options"] | change["options"]}
         return change
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 -- name: find
 -- An operator's own subscription comes before its customers' of the same name. `owner` picks a customer's.
-select id, number, url, secret, secret_is_text, old_secrets, client_key_ref, tenant, self_service, operator_limits
+select id, number, url, secret, secret_is_text, old_secrets, options, client_key_ref, tenant, self_service, operator_limits
 from outbox.subscriptions
 where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
 order by id = %(id)s desc nulls last, self_service, tenant = %(owner)s desc nulls last limit 2;

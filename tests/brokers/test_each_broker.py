@@ -3,9 +3,13 @@
 import asyncio
 import json
 import sys
+from types import SimpleNamespace
 
 import redis
 
+from outbox_relay.destinations.brokers.client import Address
+from outbox_relay.destinations.brokers.kafka import KafkaClient
+from outbox_relay.destinations.brokers.messages import Message
 from tests.brokers.conftest import on
 from tests.support.outbox import ROOT, wait_until
 
@@ -222,3 +226,15 @@ def test_a_server_that_comes_back_without_jetstream_is_an_outage(outbox, broker,
                 wait_until(lambda: outbox.count("outbox.attempts where error ~ 'JetStream'"))
         outbox.wait_until_idle()
     assert [message.data for message in broker.read(topic)] == ["kept", "kept too"]
+
+
+@on("kafka")
+async def test_a_kafka_client_that_is_closed_gives_up_what_it_holds(broker, topic):
+    client = KafkaClient(Address(broker.plain["url"], {"linger.ms": 60_000}, timeout=600))
+    await client.connect()
+    reported = asyncio.Queue()
+    message = Message(0, topic, {}, b"{}", SimpleNamespace(key=None))
+    client.publish([message], lambda _, failure: reported.put_nowait(failure))
+    await client.aclose()
+    assert "Purged" in str(await asyncio.wait_for(reported.get(), 30))
+    assert broker.read(topic) == []

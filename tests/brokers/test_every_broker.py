@@ -121,7 +121,8 @@ def test_a_wrong_login_or_certificate_is_named_and_makes_no_dead_letter(
     subscriptions = outbox.admin.subscriptions
     outbox.subscribe(**broker.untrusted, topic=topic, name="s", max_attempts=1)
     assert "certificate" in subscriptions.test("s")["error"].lower()
-    subscriptions.update("s", **{"options": None} | broker.wrong_login)
+    subscriptions.update("s", options=None)
+    subscriptions.update("s", **broker.wrong_login)
     outbox.emit("kept")
     broker.check_logins(True)
     try:
@@ -137,6 +138,7 @@ def test_a_wrong_login_or_certificate_is_named_and_makes_no_dead_letter(
     for text in map(str.lower, said):
         assert any(word in text for word in ("auth", "login", "password", "token")), text
     assert "not this" not in str(said) + caplog.text
+    subscriptions.update("s", options=None)
     subscriptions.update("s", **broker.secure)
     assert (doctor(), subscriptions.test("s")["delivered"]) == (None, True)
     outbox.deliver()

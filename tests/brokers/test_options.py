@@ -69,3 +69,14 @@ def test_nats_logins_with_a_client_certificate(outbox, broker, login):
         options |= {"tls_hostname": "127.0.0.1", "inbox_prefix": "_relay", "name": "relay"}
         url = f"nats://{'s3cret@' * ('url' in login)}127.0.0.1:{server.port}"
         assert delivers(outbox, url, "orders", options)
+
+
+@on("redis")
+def test_an_update_keeps_the_options_that_it_does_not_name(outbox, broker, topic):
+    url = f"rediss://127.0.0.1:{broker.tls_port}/1"
+    assert delivers(outbox, url, topic, {"password": PASSWORD, "ssl_ca_certs": broker.ca})
+    outbox.ok("subscription", "update", "s", "--option", "client_name=relay")
+    assert outbox.ok("subscription", "test", "s").startswith("Delivered")
+    assert len(outbox.admin.subscriptions.show("s")["option_names"]) == 3
+    outbox.ok("subscription", "update", "s", "--clear", "options")
+    assert outbox.admin.subscriptions.show("s")["option_names"] == []
