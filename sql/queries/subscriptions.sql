@@ -15,12 +15,13 @@ with chosen as (
       and (%(search)s::text is null or strpos(lower(concat_ws(' ', id, name, tenant,
            outbox.without_credentials(url), array_to_string(event_types, ' '))), lower(%(search)s)) > 0)
     order by number limit %(limit)s
-)
+), running as materialized (select abilities from outbox.live_relays)
 select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_keys(s.headers)) as header_names,
        array(select jsonb_object_keys(s.options)) as option_names,
        case when s.fault is not null then 'stopped'
             when s.auto_disabled_at is not null then 'disabled'
             when not s.active then 'paused'
+            when unserved.reason is not null then 'stopped'
             when s.probe_at is not null then 'circuit open'
             when s.consecutive_failures > 0 then 'failing'
             else 'healthy' end as health,
@@ -29,8 +30,12 @@ select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_ke
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
        s.consecutive_failures, s.failing_since, s.probe_at as next_probe_at, s.auto_disabled_at,
-       s.auto_disabled_reason, s.fault, s.operator_limits, s.created_at, s.number as cursor
+       s.auto_disabled_reason, coalesce(s.fault, unserved.reason) as fault, s.operator_limits, s.created_at, s.number as cursor
 from chosen s
+left join lateral (
+    select 'no running relay has ' || outbox.in_words(s.needs) as reason
+    from running having s.active and not bool_or(s.needs <@ abilities)
+) unserved on true
 left join (
     -- One pass over the table is quickest for all of them, but a tenant's call reads only its own rows.
     select subscription, count(*), min(due) as oldest from outbox.pending

@@ -182,10 +182,13 @@ def test_only_a_replica_with_the_handler_claims_and_it_is_told_at_once(outbox, e
     outbox.wait_until_routed()
     wait_until(lambda: outbox.count("outbox.live_relays"))
     assert "has the handler work" in outbox.admin.events.story(event_id)["deliveries"][0]["waiting"]
+    (shown,) = outbox.admin.status()["subscriptions"]
+    assert (shown["health"], shown["fault"]) == ("stopped", "no running relay has the handler work")
     outbox.start(app, tick="1h")
     for number in range(1, 10):
         outbox.emit(number)
         wait_until(lambda count=number + 1: len(effects()) == count, 5)
+    wait_until(lambda: outbox.health(shown) == "healthy")
 
 
 def test_the_command_and_the_test_helper_run_an_apps_handlers(outbox, effects):
