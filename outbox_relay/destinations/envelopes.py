@@ -1,8 +1,6 @@
-"""Request bodies. The stored payload is spliced in as it is, never parsed."""
+"""The bodies of requests and messages. The stored payload is spliced in as it is, never parsed."""
 
-import hashlib
 from collections.abc import Callable
-from uuid import UUID
 
 from msgspec.json import encode
 
@@ -10,10 +8,10 @@ from outbox_relay.destinations.contract import Delivery
 
 
 def standard(delivery: Delivery) -> bytes:
-    return b"%b%b}" % (_standard_head(delivery), delivery.payload)
+    return b"%b%b}" % (standard_head(delivery), delivery.payload)
 
 
-def _standard_head(delivery: Delivery) -> bytes:
+def standard_head(delivery: Delivery) -> bytes:
     # The id, type and time hold no character that JSON would escape.
     head = (
         f'{{"id":"{delivery.id}","type":"{delivery.type}","timestamp":"{delivery.created_at}",'
@@ -41,17 +39,3 @@ ENVELOPES: dict[str, Callable[[Delivery], bytes]] = {
     "event": event,
     "raw": raw,
 }
-
-
-def size_in_batch(delivery: Delivery) -> int:
-    """With its closing brace and the comma or bracket that follows."""
-    return len(_standard_head(delivery)) + len(delivery.payload) + 2
-
-
-def batch_message(batch: list[Delivery]) -> tuple[str, bytes]:
-    body = b"[%b]" % b",".join([standard(delivery) for delivery in batch])
-    return derived_id(",".join([delivery.id for delivery in batch])), body
-
-
-def derived_id(parts: str) -> str:
-    return str(UUID(bytes=hashlib.sha256(parts.encode()).digest()[:16]))

@@ -4,6 +4,7 @@ import msgspec
 
 from outbox_relay.destinations import envelopes
 from outbox_relay.destinations.contract import Delivery
+from outbox_relay.destinations.webhook.batches import derived_id
 
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 
@@ -28,7 +29,7 @@ def split_into_chunks(delivery: Delivery) -> list[tuple[str, bytes]]:
     return [
         # The id names the items, so it means the same ones under any cap.
         (
-            envelopes.derived_id(f"{delivery.id}[{start}:{end}]"),
+            derived_id(f"{delivery.id}[{start}:{end}]"),
             _chunk(delivery, items[start:end], index, len(starts)),
         )
         for index, (start, end) in enumerate(zip(starts, [*starts[1:], len(items)], strict=True))

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from outbox_relay.db.rows import Trace
 from outbox_relay.destinations.contract import Delivery, Destination, Result
-from outbox_relay.destinations.envelopes import ENVELOPES, batch_message, size_in_batch
+from outbox_relay.destinations.envelopes import ENVELOPES
 from outbox_relay.destinations.webhook.addresses import parse_url
+from outbox_relay.destinations.webhook.batches import batch_message, size_in_batch
 from outbox_relay.destinations.webhook.chunks import split_into_chunks
 from outbox_relay.destinations.webhook.failures import is_client_error
 from outbox_relay.destinations.webhook.headers import HeaderWriter, add_trace
