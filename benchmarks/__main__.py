@@ -18,6 +18,7 @@ from benchmarks import (
     live,
     neighbours,
     operations,
+    pages,
     upgrade,
     weak,
 )
@@ -164,6 +165,20 @@ GROUPS = {
         [],
     ),
     "operations": ({"lookups": operations.lookups, "bulk": operations.bulk}, []),
+    "pages": ({"pages": pages.pages, "beside a flood": pages.flood}, []),
+    "requests": (
+        {
+            "relay": drain,
+            "OAuth2": d.with_oauth2,
+            "CloudEvents": partial(drain, fields={"envelope": "cloudevents"}),
+            "Ed25519": partial(drain, fields={"signing": "ed25519"}),
+            "a transform": partial(drain, fields={"transform": "{text: type, order: data}"}),
+            "expire_after": partial(drain, fields={"expire_after": "1d"}),
+            "HTTPS": partial(d.secure, mutual=False),
+            "HTTPS through tinyproxy": d.through_proxy,
+        },
+        None,
+    ),
     "upgrade": (
         {
             "migration": upgrade.migration,

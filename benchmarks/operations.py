@@ -12,10 +12,13 @@ delete from outbox.unrouted; delete from outbox.backfills;
 select setval('outbox.routed_mark', max(seq)) from outbox.events;
 insert into outbox.attempt_log
     (event_seq, finished_at, subscription, attempt, seconds, status, error_code)
-select seq, created_at, 1, 1, 0.01, 200, case when mod(seq, 10) = 0 then 'WEBHOOK_HTTP_ERROR' end
-from outbox.events;
+select seq, e.created_at, number, 1, 0.01, 200,
+       case when mod(seq, 10) = 0 then 'WEBHOOK_HTTP_ERROR' end
+from outbox.events e join outbox.subscriptions s
+    on coalesce(s.tenant, '') = coalesce(e.tenant, '') collate "default" order by seq;
 insert into outbox.dead (event_seq, subscription, attempts, error_code, error)
-select seq, 1, 1, 'WEBHOOK_HTTP_ERROR', 'HTTP 404' from outbox.events where mod(seq, 10) = 0;
+select event_seq, subscription, 1, error_code, 'HTTP 404' from outbox.attempt_log
+where error_code is not null;
 analyze
 """
 
@@ -39,7 +42,6 @@ def lookups(rig):
     keep(rig, 1_000_000)
     port, metrics_port = free_port(), free_port()
     env = {"OUTBOX_DATABASE_URL": rig.url, "OUTBOX_ENCRYPTION_KEY": KEY, "OUTBOX_ADMIN_TOKEN": "t"}
-    event_id = rig.value("select id from outbox.events where seq = 10")
 
     def command(*arguments):
         with rig.process("outbox_relay", *arguments, **env) as process:
@@ -54,15 +56,12 @@ def lookups(rig):
         with suppress(ConnectionError, urllib.error.URLError):
             return timed(lambda: direct.open(request).read())[1] * 1000
 
-    paths = ["/", "/subscriptions", "/subscriptions/main", "/events", "/events?text=order-2"]
-    paths += ["/events?text=nothing", f"/events/{event_id}", "/dead-letters"]
     with rig.process("outbox_relay", "console", "--address", f"127.0.0.1:{port}", **env):
         wait_until(lambda: page("/"))
         result = {
             "status ms": command("status"),
             "event ms": command("event", "order-2"),
             "dlq list ms": command("dlq", "list"),
-            "slowest page ms": max(page(path) for path in paths),
         }
         rig.subscribe(starting_seq=0, active=False)
         with rig.relay(OUTBOX_METRICS_ADDRESS=f"127.0.0.1:{metrics_port}"):

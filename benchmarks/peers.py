@@ -19,9 +19,9 @@ from pgqueuer import AsyncpgDriver, Queries, QueueManager
 from yarl import URL
 
 from benchmarks.open_files import raise_open_files_limit
-from outbox_relay.subscriptions.signing import new_secret, sign, signer
+from outbox_relay.subscriptions.signing import new_secret, signer
 
-KEY = signer(new_secret())
+sign = signer(new_secret())
 
 
 def make_session():
@@ -40,7 +40,7 @@ async def post(session, url, message_id, created_at, payload):
         "User-Agent": "peer/1.0",
         "webhook-id": message_id,
         "webhook-timestamp": now,
-        "webhook-signature": sign(KEY, message_id, now, body),
+        "webhook-signature": sign(message_id, now, body),
         "webhook-attempt": "1",
     }
     async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:

@@ -61,7 +61,7 @@ services:
     command: [python, /sample/receiver.py, 0.0.0.0]
 
   jaeger:
-    image: jaegertracing/jaeger:2.10.0
+    image: jaegertracing/jaeger:2.12.0
     ports: ["127.0.0.1:16686:16686"]
 
   prometheus:

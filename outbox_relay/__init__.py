@@ -10,6 +10,7 @@ from outbox_relay.errors import (
     NotFound,
     NotInTransaction,
     OutboxError,
+    RateLimited,
 )
 from outbox_relay.handlers.signals import Reject, RetryLater
 from outbox_relay.producer.emit import emit_in_tx, emit_many_in_tx
@@ -30,6 +31,7 @@ __all__ = [
     "NotFound",
     "NotInTransaction",
     "OutboxError",
+    "RateLimited",
     "Reject",
     "Relay",
     "RetryLater",

@@ -37,3 +37,14 @@ class NeedsConsent(InvalidInput):
 
 class NotFound(OutboxError, LookupError):
     """Nothing has that name or id."""
+
+
+class RateLimited(InvalidInput):
+    """A tenant has made too many calls of one kind, and may try again in `seconds`."""
+
+    def __init__(self, calls: str, seconds: int) -> None:
+        super().__init__(calls, seconds)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return f"too many {self.args[0]}; try again in {self.seconds} s"

@@ -1,9 +1,12 @@
 """Settings, from keyword arguments or `OUTBOX_…` environment variables."""
 
+import os
 import re
 from datetime import timedelta
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -11,7 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from outbox_relay.errors import InvalidInput
-from outbox_relay.values.times import parse_duration
+from outbox_relay.values.text import decode_file
+from outbox_relay.values.times import parse_duration, split_durations
 
 
 class Address(NamedTuple):
@@ -52,6 +56,36 @@ def _check_keys(keys: str) -> str:
     return keys
 
 
+def _check_proxy(url: str) -> str:
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme == "http" and parts.hostname and parts.port != 0 and len(parts.path) < 2:
+            return url
+    except ValueError:
+        pass
+    raise InvalidInput("write it as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")
+
+
+def _read_files(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that are given as OUTBOX_…_FILE, and not as keywords."""
+    found = {}
+    for name in ("database_url", "listen_url", "encryption_key", "admin_token", "proxy_url"):
+        variable = f"OUTBOX_{name.upper()}"
+        if name in given or not (path := os.environ.get(f"{variable}_FILE", "").strip()):
+            continue
+        if os.environ.get(variable):
+            raise InvalidInput(f"{variable} and {variable}_FILE are both set; unset one")
+        try:
+            text = decode_file(Path(path).expanduser().read_bytes(), path).strip()
+        except OSError as error:
+            raise InvalidInput(f"{variable}_FILE: cannot read {path}: {error.strerror}") from None
+        if not text:
+            raise InvalidInput(f"{variable}_FILE: {path} is empty")
+        found[name] = ",".join(text.split()) if name == "encryption_key" else text
+    return found
+
+
 def _at_least(least: str) -> AfterValidator:
     def check(duration: timedelta) -> timedelta:
         if duration < parse_duration(least):
@@ -80,11 +114,14 @@ class Settings(BaseSettings):
     listen_url: DatabaseUrl | None = Field(default=None, repr=False)
     encryption_key: Annotated[str, AfterValidator(_check_keys)] | None = Field(None, repr=False)
     allow_networks: Annotated[tuple[Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
+    proxy_url: Annotated[str, AfterValidator(_check_proxy)] | None = Field(None, repr=False)
+    proxy_guards: bool = False
+    source: Annotated[str, Field(pattern=r"^[!-~]{1,255}$")] = "outbox-relay"
     tick: Wait = timedelta(seconds=3)
     claim_size: Annotated[int, Field(ge=1, le=10_000)] = 500
     lease: Annotated[Duration, _at_least("500ms")] = timedelta(seconds=10)
     retry_schedule: Annotated[
-        tuple[Duration, ...], NoDecode, BeforeValidator(split_commas), Field(min_length=1)
+        tuple[Duration, ...], NoDecode, BeforeValidator(split_durations), Field(min_length=1)
     ] = _SCHEDULE
     max_attempts: Count = 14
     connect_timeout: Wait = timedelta(seconds=5)
@@ -96,13 +133,15 @@ class Settings(BaseSettings):
     disable_after: Duration = timedelta(days=3)
     payload_size_cap: Count = 262_144
     retention: Duration = timedelta(days=7)
+    self_service_expire_after: Annotated[Duration, _at_least("1s")] | None = None
+    endpoints_per_tenant: Count = 50
     metrics_address: Annotated[Address | None, NoDecode, BeforeValidator(parse_address)] = None
     admin_token: str | None = Field(default=None, repr=False, min_length=1)
     trace_url: Annotated[str, Field(pattern=r"^https?://.*\{trace_id\}")] | None = None
 
     def __init__(self, **values: Any) -> None:
         try:
-            super().__init__(**values)
+            super().__init__(**values | _read_files(values))
         except ValidationError as error:
             first = error.errors()[0]
             name = f"OUTBOX_{str(first['loc'][0]).upper()}"

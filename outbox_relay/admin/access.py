@@ -1,11 +1,13 @@
 """Connections for the operations, with the tenant that they are confined to."""
 
+import copy
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 from uuid import UUID
 
 import psycopg
@@ -18,7 +20,7 @@ from outbox_relay.db.executor import Executor
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.schema import schema_through
 from outbox_relay.drivers.borrowing import borrowed, require_blocking
-from outbox_relay.errors import InvalidInput, NotFound, OutboxError
+from outbox_relay.errors import InvalidInput, NotFound, OutboxError, RateLimited
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.keyring import Keyring
 from outbox_relay.values.labels import Label, label_text
@@ -29,6 +31,7 @@ Moment: TypeAlias = str | datetime | timedelta
 Progress: TypeAlias = Callable[[int, int | None], None]  # done so far, and the total if known
 T = TypeVar("T")
 NO_CURSOR = 2**63 - 1
+_CALLS_A_MINUTE = {"tests": 20, "resends": 120, "replays": 10, "backfills": 10}  # of one tenant
 PATIENCE_SECONDS = 60  # with a lock that an operation keeps giving way to
 
 
@@ -44,6 +47,10 @@ class Session:
     @property
     def is_borrowed(self) -> bool:
         return self._own is None
+
+    @property
+    def is_for_tenant(self) -> bool:
+        return self._scope is not None
 
     @property
     def conn(self) -> psycopg.Connection[Any]:
@@ -86,6 +93,13 @@ class Session:
             holders = lasting_holders(self.conn) if self._scope is None else []
             problem = "another transaction's lock is in the way; try again when it has ended"
             raise OutboxError("; ".join([problem, *map(str, holders)])) from None
+
+    def spend(self, calls: str) -> None:
+        """Counts a call against its tenant's allowance, on every process alike."""
+        gap = timedelta(minutes=1) / _CALLS_A_MINUTE[calls]
+        query = load_queries("tenants")["spend"]
+        if self.is_for_tenant and not self.rows(query, action=calls, gap=gap):
+            raise RateLimited(calls, math.ceil(gap.total_seconds()))
 
     def find_subscription(self, reference: str | UUID, owner: str | None = None) -> Row:
         """By id or by name. `owner` decides between customers who have the same name."""
@@ -147,6 +161,7 @@ class Access:
             require_blocking(tx)
         self.settings, self._tx = settings, tx
         self.scope: str | None = None
+        self.connect: Callable[[str], AbstractContextManager[psycopg.Connection[Any]]] = connect
 
     def open_transaction(self) -> object:
         """The application's, if the next operation is to run in that."""
@@ -155,14 +170,22 @@ class Access:
     def database_url(self) -> str:
         return self.settings.database_url
 
-    def narrow_to(self, tenant: Label) -> None:
-        self.scope = label_text("tenant", tenant)
-        if self.scope == "*":
+    def narrowed_to(self, tenant: Label) -> Self:
+        narrow = copy.copy(self)
+        narrow.scope = label_text("tenant", tenant)
+        if narrow.scope == "*":
             raise InvalidInput('the tenant "*" is reserved')
+        if self.scope not in (None, narrow.scope):
+            raise InvalidInput("a tenant cannot act for another")
+        return narrow
 
     def require_all_tenants(self, operation: str) -> None:
         if self.scope is not None:
             raise InvalidInput(f"{operation} is not available to one tenant")
+
+    def require_one_tenant(self, operation: str) -> None:
+        if self.scope is None:
+            raise InvalidInput(f"{operation} needs the Admin of one tenant")
 
     def require_own_connection(self, operation: str) -> None:
         self.require_all_tenants(operation)
@@ -178,7 +201,7 @@ class Access:
         try:
             with ExitStack() as stack:
                 if (tx := self.open_transaction()) is None:
-                    conn = stack.enter_context(connect(self.database_url()))
+                    conn = stack.enter_context(self.connect(self.database_url()))
                     session = Session(Executor(conn), conn, self.scope)
                 else:
                     session = Session(stack.enter_context(borrowed(tx)), None, self.scope)
@@ -195,12 +218,6 @@ class Access:
             raise InvalidInput("the input holds text that is not valid UTF-8") from None
 
 
-def with_selection(job: str) -> dict[str, str]:
-    """A job's queries, with its `selection` put into those that build on it."""
-    queries = load_queries(job)
-    return {name: q.replace("{selection}", queries["selection"]) for name, q in queries.items()}
-
-
 def as_uuid(value: object) -> UUID | None:
     try:
         return UUID(str(value).strip())
@@ -209,10 +226,29 @@ def as_uuid(value: object) -> UUID | None:
 
 
 def time_range(since: Moment | None, until: Moment | None) -> Row:
-    start, end = (None if moment is None else parse_moment(moment) for moment in (since, until))
-    if start and end and start > end:
+    moments: Row = {}
+    for name, moment in (("since", since), ("until", until)):
+        with naming(name):
+            moments[name] = None if moment is None else parse_moment(moment)
+    if since is not None and until is not None and moments["since"] > moments["until"]:
         raise InvalidInput("since is later than until")
-    return {"since": start, "until": end}
+    return moments
+
+
+@contextmanager
+def naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{field}: {error}") from None
+
+
+def one_of(field: str, given: str | None, choices: Sequence[str]) -> str | None:
+    """In any letter case, and with a space, a hyphen or an underscore between words."""
+    choice = None if given is None else re.sub("[-_ ]+", " ", given.strip().lower())
+    if choice is not None and choice not in choices:
+        raise InvalidInput(f"{field} must be one of: {', '.join(choices)}")
+    return choice
 
 
 def page_size(limit: int) -> int:

@@ -15,14 +15,14 @@ from outbox_relay.admin.access import (
     as_uuid,
     page_size,
     time_range,
-    with_selection,
 )
 from outbox_relay.admin.events import Events
 from outbox_relay.admin.records import DeadLetter, DeadLetterStory
+from outbox_relay.db.queries import load_queries
 from outbox_relay.db.rows import UNREADABLE_PAYLOAD
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
 
-_SQL = with_selection("dead_letters")
+_SQL = load_queries("dead_letters")
 Ids = Sequence[int | str | UUID]
 
 
@@ -31,6 +31,7 @@ class Filters(TypedDict, total=False):
     error_code: str | None
     since: Moment | None  # of when it became a dead letter
     until: Moment | None
+    through: int | None  # leaves out those that came after this id
 
 
 class DeadLetters:
@@ -51,6 +52,11 @@ class DeadLetters:
             selection = _selection(session, ids, **filters) | {"replayed": replayed}
             before = cursor or NO_CURSOR
             return session.rows(_SQL["list"], **selection, before=before, limit=page_size(limit))
+
+    def count(self, ids: Ids | None = None, **filters: Unpack[Filters]) -> int:
+        """Of the open ones."""
+        with self._access.session() as session:
+            return int(session.row(_SQL["count"], **_selection(session, ids, **filters))["total"])
 
     def show(self, id: int | str | UUID) -> DeadLetterStory:
         """The dead letter, with its event's story under `event`."""
@@ -102,7 +108,11 @@ class DeadLetters:
             total = int(session.row(_SQL["count"], **selection)["total"])
             if ids and not total:
                 raise NotFound("no open dead letter has that id")
-            return total if dry_run else session.work_through(_SQL, action, progress, **selection)
+            if dry_run:
+                return total
+            if action == "replay_dead":
+                session.spend("resends" if total <= 1 else "replays")
+            return session.work_through(_SQL, action, progress, **selection)
 
 
 def _selection(
@@ -112,6 +122,7 @@ def _selection(
     error_code: str | None = None,
     since: Moment | None = None,
     until: Moment | None = None,
+    through: int | None = None,
 ) -> Row:
     numbers, event_ids = [], []
     for given in [ids] if isinstance(ids, str | int | UUID) else ids or ():
@@ -125,7 +136,8 @@ def _selection(
         "ids": None if ids is None else numbers,
         "event_ids": event_ids,
         "number": session.subscription_number(subscription),
-        "error_code": error_code,
+        "error_code": error_code and error_code.strip(),
+        "through": through,
         "except_code": None,
         "replayed": False,
     }

@@ -18,6 +18,7 @@ from outbox_relay.destinations import KINDS
 from outbox_relay.errors import OutboxError
 from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.subscriptions.loading import read_subscription
+from outbox_relay.values.times import format_duration
 
 _SQL = load_queries("health")
 _RULES = {  # of `outbox.violations`
@@ -30,6 +31,7 @@ _RULES = {  # of `outbox.violations`
     "not for the tenant": "deliveries are of events that their tenant may not see",
     "below a floor": "events wait below the number from which a relay routes",
 }
+_MOST_NAMED = 20
 Problems = Iterator[tuple[str, str]]  # what is wrong, and how to mend it
 
 
@@ -61,6 +63,7 @@ def _installation(access: Access, session: Session, long_transaction: timedelta)
         "relays": _briefly(session, _relays(session)),
         "queue": _briefly(session, _queue(session)),
         "event types": _briefly(session, _event_types(session)),
+        "abandoned": _briefly(session, _abandoned(access, session)),
         "vacuum": list(_vacuum(session, long_transaction)),
         "notify queue": list(_notify_queue(session)),
         "secrets": _briefly(session, _secrets(access, session, rows)),
@@ -114,6 +117,20 @@ def _event_types(session: Session) -> Problems:
             "publish what they need with `outbox-relay event-type publish`, then unpublish '*'; "
             "or publish '*' yourself to keep it",
         )
+
+
+def _abandoned(access: Access, session: Session) -> Problems:
+    rows = session.rows(_SQL["abandoned"], retention=access.settings.retention)
+    for row in rows[:_MOST_NAMED]:
+        whose = f" of {row['tenant']}" if row["tenant"] else ""
+        state = "disabled" if row["is_disabled"] else "paused"
+        yield (
+            f"{row['name'] or row['id']}{whose} is {state}, and its queue of "
+            f"{format_duration(row['seconds'])} holds back pruning",
+            f"resume or remove {row['id']}, or give it an expire_after",
+        )
+    if len(rows) > _MOST_NAMED:
+        yield f"so do {len(rows) - _MOST_NAMED:,} more", "set OUTBOX_SELF_SERVICE_EXPIRE_AFTER"
 
 
 def _listen(access: Access) -> Problems:

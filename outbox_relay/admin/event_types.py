@@ -1,11 +1,12 @@
 """The catalogue: the event types that tenants may see and subscribe to."""
 
 import builtins
+from contextlib import suppress
 from typing import Any
 
 from psycopg.types.json import Json
 
-from outbox_relay.admin.access import Access, Session
+from outbox_relay.admin.access import Access, Session, naming
 from outbox_relay.admin.records import EventType, SubscriptionName
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
@@ -14,6 +15,10 @@ from outbox_relay.values.labels import label_text
 
 _SQL = load_queries("event_types")
 _MOST_NAMED = 20
+
+
+class _Undo(Exception):
+    pass
 
 
 class EventTypes:
@@ -26,11 +31,17 @@ class EventTypes:
             return session.rows(_SQL["list"])
 
     def publish(
-        self, name: str, *, description: str | None = None, schema: Any = None, example: Any = None
+        self,
+        name: str,
+        *,
+        description: str | None = None,
+        schema: Any = None,
+        example: Any = None,
+        replace: bool = False,
     ) -> EventType:
         """`name` may be a pattern such as `order.*`. Publishing it again changes what is given.
 
-        `schema` and `example` are JSON values, or JSON text.
+        `schema` and `example` are JSON values, or JSON text. `replace` clears what is not given.
         """
         self._access.require_all_tenants("publish")
         name = label_text("name", name).strip()
@@ -44,11 +55,13 @@ class EventTypes:
                     "name must be an event type or a pattern like order.*, and not under outbox."
                 )
             published: EventType = session.row(
-                _SQL["publish"], name=name, description=description, **documents
+                _SQL["publish"], name=name, description=description, replace=replace, **documents
             )
             return published
 
-    def unpublish(self, name: str, *, force: bool = False) -> builtins.list[SubscriptionName]:
+    def unpublish(
+        self, name: str, *, force: bool = False, dry_run: bool = False
+    ) -> builtins.list[SubscriptionName]:
         """Returns the subscriptions that this cuts off, and wants `force` when there are any.
 
         What they have queued of that type is discarded, and so are its dead letters.
@@ -56,28 +69,28 @@ class EventTypes:
         self._access.require_all_tenants("unpublish")
         name = label_text("name", name).strip()
         with self._access.session() as session:
-            with session.transaction():
+            with suppress(_Undo), session.transaction():
                 if not session.rows(_SQL["unpublish"], name=name):
                     wider = session.row(_SQL["covering"], name=name)["name"]
                     hint = f"; it is published as part of {wider!r}" if wider else ""
                     raise NotFound(f"no event type is published under the name {name!r}{hint}")
                 numbers = {row["subscription"] for row in session.rows(_SQL["unpublished_letters"])}
                 cut_off = session.rows(_SQL["cut_off"], name=name, with_letters=[*numbers])
+                if dry_run:
+                    raise _Undo
                 if cut_off and not force:
                     raise NeedsConsent(f"this would cut off {_named(cut_off)}", "force", "go ahead")
-            if cut_off:
+            if cut_off and not dry_run:
                 _discard_unpublished(session)
             return cut_off
 
 
 def _document(name: str, value: Any) -> Json | None:
-    try:
+    with naming(name):
         document = None if value is None else read_json(value)
         if name == "schema" and not isinstance(document, dict | bool | None):
             raise InvalidInput("must be a JSON Schema, which is an object")
-        return None if value is None else Json(document)
-    except InvalidInput as error:
-        raise InvalidInput(f"{name}: {error}") from None
+    return None if value is None else Json(document)
 
 
 def _named(subscriptions: list[SubscriptionName]) -> str:

@@ -1,10 +1,10 @@
 """Operations on kept events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Unpack
 from uuid import UUID
 
 from outbox_relay.admin.access import (
-    NO_CURSOR,
     Access,
     Moment,
     Progress,
@@ -13,13 +13,14 @@ from outbox_relay.admin.access import (
     as_uuid,
     page_size,
     time_range,
-    with_selection,
 )
+from outbox_relay.admin.event_search import EventSearch, Filters, labels
 from outbox_relay.admin.records import Attempt, Event, Story
+from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
-from outbox_relay.values.labels import Label, label_text
+from outbox_relay.values.labels import Label
 
-_SQL = with_selection("events")
+_SQL = load_queries("events")
 _WHY_NONE = "it was never committed, or it was cancelled, pruned or erased"
 
 
@@ -31,37 +32,38 @@ class Events:
         self,
         text: str | None = None,
         *,
-        type: str | None = None,
-        key: Label | None = None,
-        tenant: Label | None = None,
         cursor: int | None = None,
         limit: int = 50,
+        **filters: Unpack[Filters],
     ) -> list[Event]:
         """Newest first. `text` is an id, type, key, tenant or idempotency key.
 
         For the next page, pass the last row's `seq` as `cursor`.
         """
         with self._access.session() as session:
-            labels = _labels(type, key, tenant)
-            return _search(session, text or None, page_size(limit), cursor, broad=True, **labels)
+            search = EventSearch(session, **filters)
+            return search.newest(page_size(limit), text or None, cursor, broad=True)
+
+    def follow(self, *, limit: int = 50, **filters: Unpack[Filters]) -> Iterator[list[Event]]:
+        """The newest that fit, oldest first; and then, each time, those that have come to fit."""
+        self._access.require_own_connection("follow")
+        with self._access.session() as session:
+            yield from EventSearch(session, **filters).follow(page_size(limit))
 
     def stories(self, reference: Label, *, limit: int = 20) -> list[Story]:
         """All about the newest events with this id, key or idempotency key."""
         with self._access.session() as session:
-            found = _search(session, str(reference), page_size(limit), None, broad=False)
+            found = EventSearch(session).newest(page_size(limit), str(reference))
             if not found:
                 raise NotFound(
                     f"no event has the id, key or idempotency key {str(reference)!r}: {_WHY_NONE}"
                 )
-            return [_story(session, event) for event in found]
+            return [read_story(session, event) for event in found]
 
     def story(self, event_id: str | UUID) -> Story:
         """All about one event: its payload, deliveries and attempts, and why it waits."""
-        if wanted := as_uuid(event_id):
-            with self._access.session() as session:
-                for event in _search(session, None, 1, None, broad=False, only_id=wanted):
-                    return _story(session, event)
-        raise NotFound(f"no event has the id {str(event_id)!r}: {_WHY_NONE}")
+        with self._access.session() as session:
+            return read_story(session, find_event(session, event_id))
 
     def replay(
         self,
@@ -93,6 +95,7 @@ class Events:
             number = session.subscription_number(subscription)
             if dry_run:
                 return int(session.row(_SQL["count"], **selection)["total"])
+            session.spend("resends" if len(selection["ids"] or ()) == 1 else "replays")
             return session.work_through(
                 _SQL, "replay_events", progress, **selection, number=number, new_ids=new_ids
             )
@@ -123,13 +126,6 @@ class Events:
             return session.work_through(_SQL, action, progress, **selection)
 
 
-def _labels(type: str | None, key: Label | None, tenant: Label | None) -> Row:
-    given = {"type": type, "key": key, "tenant": tenant}
-    return {
-        name: None if value is None else label_text(name, value) for name, value in given.items()
-    }
-
-
 def _selection(
     ids: Sequence[str | UUID] | None,
     type: str | None,
@@ -143,44 +139,33 @@ def _selection(
         if not as_uuid(event_id):
             raise InvalidInput(f"{event_id!r} is not an event id")
     parsed = None if ids is None else [as_uuid(event_id) for event_id in ids]
-    return {"ids": parsed} | _labels(type, key, tenant) | time_range(since, until)
+    return {"ids": parsed} | labels(type, key, tenant) | time_range(since, until)
 
 
-def _search(
-    session: Session,
-    text: str | None,
-    limit: int,
-    cursor: int | None,
-    *,
-    broad: bool,
-    only_id: UUID | None = None,
-    **labels: str | None,
-) -> list[Event]:
-    return session.rows(
-        _SQL["search"],
-        **_labels(None, None, None) | labels,
-        text="" if only_id else text,
-        id=only_id or as_uuid(text),
-        broad=broad,
-        limit=limit,
-        before=cursor or NO_CURSOR,
-    )
+def find_event(session: Session, event_id: str | UUID) -> Event:
+    if wanted := as_uuid(event_id):
+        for event in EventSearch(session).newest(1, only_id=wanted):
+            return event
+    raise NotFound(f"no event has the id {str(event_id)!r}: {_WHY_NONE}")
 
 
-def _story(session: Session, event: Event) -> Story:
+def read_story(session: Session, event: Event, number: int | None = None) -> Story:
+    """With all of its deliveries, or with that to the subscription of this number."""
     details = session.rows(_SQL["details"], **event)
     if not details:
         raise NotFound(f"event {event['id']} has just been pruned or erased")
-    deliveries = session.rows(_SQL["deliveries"], **event)
-    attempts: dict[UUID, list[Attempt]] = {}
-    for attempt in session.rows(_SQL["attempts"], **event):
-        attempts.setdefault(attempt.pop("subscription_id"), []).append(attempt)
+    deliveries = session.rows(_SQL["deliveries"], **event, number=number)
+    attempts: dict[int, list[Attempt]] = {}
+    for attempt in session.rows(_SQL["attempts"], **event, number=number):
+        attempts.setdefault(attempt.pop("subscription"), []).append(attempt)
+    for delivery in deliveries:
+        delivery["history"] = attempts.get(delivery.pop("subscription"), [])
     return {
         **event,
         "note": _note(event["status"], details[0]),
         "payload": details[0]["payload"],
         "metadata": details[0]["metadata"],
-        "deliveries": [d | {"history": attempts.get(d["subscription_id"], [])} for d in deliveries],
+        "deliveries": deliveries,
     }
 
 

@@ -1,4 +1,4 @@
-"""Migrating, pruning and changing the encryption key."""
+"""Migrating, pruning, sanitizing and changing the encryption key."""
 
 from datetime import timedelta
 
@@ -39,6 +39,19 @@ def prune_inbox(access: Access, older_than: timedelta, progress: Progress | None
             if progress:
                 progress(total, None)
     return total
+
+
+def sanitize(access: Access) -> int:
+    access.require_own_connection("sanitize")
+    queries = load_queries("sanitizing")
+    with access.session() as session, session.transaction():
+        # Before the lock too, which would stall a database that is in use.
+        for query in ("relays", "lock", "relays"):
+            if [row for row in session.rows(queries[query]) if row["count"]]:
+                raise OutboxError("a relay is running on this database, so it is not an idle copy")
+        paused = len(session.rows(queries["disarm_subscriptions"]))
+        session.rows(queries["drop_queues_and_keys"])
+    return paused
 
 
 def rekey(access: Access, progress: Progress | None) -> int:

@@ -24,9 +24,11 @@ class _Condition(TypedDict):
     limited_by: str | None  # why it is allowed no more
     held_until: datetime | None  # by a Retry-After
     pending: int
+    unrouted: int  # of the 2,000 oldest unrouted events, those whose type and tenant fit it
     oldest_due_seconds: float | None
     dead_letters: int
     consecutive_failures: int
+    last_error: str | None  # of those failures
     auto_disabled_reason: str | None
     fault: str | None
 
@@ -40,6 +42,8 @@ class Subscription(ShownSettings, _Condition):
     kind: str
     header_names: list[str]
     option_names: list[str]
+    public_key: str | None  # with Ed25519
+    old_secrets_until: list[datetime]  # when each replaced secret stops signing
     failing_since: datetime | None
     next_probe_at: datetime | None
     auto_disabled_at: datetime | None
@@ -65,14 +69,17 @@ class Attempt(_Answer):
     attempt: int
     started_at: datetime
     trace_id: str | None
+    is_replay: bool  # the first of a replay
 
 
 class Delivery(TypedDict):
-    subscription_id: UUID
+    subscription_id: UUID | None  # None only if 0.1.0 removed it
+    kind: str | None  # None if the subscription was removed
     subscription_name: str | None
     status: DeliveryStatus
     attempts: int
     last_error: str | None
+    error_code: str | None  # why it failed or was discarded
     next_attempt_at: datetime | None
     delivered_at: datetime | None
     dead_letter_id: int | None
@@ -98,6 +105,62 @@ class Story(Event):
     payload: str  # the stored JSON text, unchanged
     metadata: dict[str, str] | None  # never shown to a tenant
     deliveries: list[Delivery]
+
+
+class LoggedDelivery(TypedDict):
+    event_id: UUID
+    type: str
+    key: str | None
+    tenant: str | None
+    subscription_id: UUID
+    subscription_name: str | None
+    status: DeliveryStatus
+    attempts: int
+    last_error: str | None
+    error_code: str | None
+    next_attempt_at: datetime | None
+    at: datetime  # when it ended; or, while it is pending, when its event was emitted
+    cursor: str
+
+
+class SentRequest(TypedDict):
+    to: str  # a URL or a topic
+    headers: dict[str, str]
+    body: str
+
+
+class DeliveryStory(Delivery):
+    event: Event
+    request: SentRequest | None  # as the present settings make it; a handler has none
+
+
+class Resent(TypedDict):
+    status: DeliveryStatus
+    waiting: str | None  # what it still waits for, if anything
+
+
+class RecentFailure(_Answer):
+    event_id: UUID
+    type: str
+    attempt: int
+    started_at: datetime
+    trace_id: str | None
+
+
+class RecentAttempts(TypedDict):
+    attempts: int
+    failed: int
+    median_seconds: float | None
+    p95_seconds: float | None
+    failures: list[RecentFailure]  # the newest few
+
+
+class Change(TypedDict):
+    action: Literal["add", "update", "remove"]
+    what: Literal["subscription", "event type"]
+    name: str
+    fields: dict[str, tuple[Any, Any]]  # before and after, with secrets hidden
+    secret: NotRequired[str]  # that was generated
 
 
 class DeadLetter(TypedDict):
@@ -141,6 +204,8 @@ class Status(TypedDict):
     backlog: int
     dead_letters: int
     oldest_due_seconds: float | None
+    subscription_count: int
+    troubled_count: int  # those that are not healthy, or have dead letters
     subscriptions: list[SubscriptionHealth]
     # A tenant's status has none of these.
     unrouted: NotRequired[int]

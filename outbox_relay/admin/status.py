@@ -3,41 +3,35 @@
 from datetime import timedelta
 from typing import Any, get_args
 
-from outbox_relay.admin.access import Access
-from outbox_relay.admin.records import Health, HistoryStep, Status, SubscriptionHealth
-from outbox_relay.admin.subscriptions import read_subscriptions
-from outbox_relay.db.queries import load_queries
+from outbox_relay.admin.access import Access, page_size
+from outbox_relay.admin.records import Health, HistoryStep, Status
+from outbox_relay.admin.subscriptions import EVERY_SUBSCRIPTION, without_secrets
+from outbox_relay.db.queries import load_queries, with_columns
 from outbox_relay.errors import InvalidInput
 
 _SQL = load_queries("health")
-_WORST_FIRST = get_args(Health)
+_SETTINGS = ("name", "url", "tenant", "active")
+_NO_TOTALS: Any = dict.fromkeys(
+    ("backlog", "dead_letters", "subscription_count", "troubled_count"), 0
+)
+_NO_TOTALS["oldest_due_seconds"] = None
 
 
-def read_status(access: Access) -> Status:
+def read_status(access: Access, limit: int | None) -> Status:
+    query = with_columns(load_queries("subscriptions")["worst_first"], _SETTINGS)
+    most = None if limit is None else page_size(limit)
     with access.session() as session:
-        rows: list[Any] = read_subscriptions(session, ("name", "url", "tenant", "active"))
-        ages = [row["oldest_due_seconds"] for row in rows if row["active"]]
-        shown: list[Any] = [
-            {name: row[name] for name in SubscriptionHealth.__annotations__} for row in rows
-        ]
-        status = Status(
-            backlog=sum(row["pending"] for row in rows),
-            dead_letters=sum(row["dead_letters"] for row in rows),
-            oldest_due_seconds=None,
-            subscriptions=sorted(shown, key=_urgency),
-        )
+        rows = session.rows(query, **EVERY_SUBSCRIPTION, worst_first=[*get_args(Health)], most=most)
+        totals = [row.pop("totals") for row in rows] or [_NO_TOTALS]
+        status: Status = totals[0] | {"subscriptions": [without_secrets(row) for row in rows]}
         if access.scope is None:
             unrouted = session.row(_SQL["unrouted"])
-            ages.append(unrouted["oldest_seconds"])
+            ages = status["oldest_due_seconds"], unrouted["oldest_seconds"]
+            status["oldest_due_seconds"] = max(filter(None, ages), default=None)
             status["backlog"] += unrouted["count"]
             status["unrouted"], status["relays"] = unrouted["count"], session.rows(_SQL["relays"])
             status |= session.row(_SQL["rates"])
-    status["oldest_due_seconds"] = max(filter(None, ages), default=None)
     return status
-
-
-def _urgency(row: SubscriptionHealth) -> tuple[int, int, int]:
-    return _WORST_FIRST.index(row["health"]), -row["dead_letters"], -row["pending"]
 
 
 def read_history(access: Access, span: timedelta) -> list[HistoryStep]:

@@ -1,42 +1,69 @@
 """Operations on subscriptions. `subscription` is an id or a name."""
 
 import builtins
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Unpack
+from functools import partial
+from typing import Any, TypedDict, Unpack, get_args
 from uuid import UUID, uuid4
 
 from psycopg.types.json import Jsonb
 
-from outbox_relay.admin.access import Access, Row, Session, page_size
-from outbox_relay.admin.records import Subscription, TestResult
+from outbox_relay.admin.access import (
+    NO_CURSOR,
+    Access,
+    Moment,
+    Progress,
+    Row,
+    Session,
+    naming,
+    one_of,
+    page_size,
+)
+from outbox_relay.admin.deliveries import resend_given_up
+from outbox_relay.admin.records import Health, Subscription, TestResult
 from outbox_relay.db.queries import load_queries, with_columns
 from outbox_relay.errors import InvalidInput, NeedsConsent
-from outbox_relay.subscriptions.model import FIELDS, ChangedSettings, NewSettings
+from outbox_relay.subscriptions.keeping import NOTHING_STORED, with_kept_values
+from outbox_relay.subscriptions.keyring import is_sealed
+from outbox_relay.subscriptions.model import FIELDS, HIDDEN, ChangedSettings, NewSettings
 from outbox_relay.subscriptions.reading import read_settings
 from outbox_relay.subscriptions.sealing import (
     map_secrets,
     open_row,
     register_keys,
     replace_credentials,
+    secret_parts,
 )
-from outbox_relay.subscriptions.signing import new_secret, whsec_form
+from outbox_relay.subscriptions.signing import new_secret, public_key, standard_form
 from outbox_relay.values.labels import Label, label_text
 from outbox_relay.values.times import parse_duration
 
 _SQL = load_queries("subscriptions")
 _SHOWN = tuple(name for name, field in FIELDS.items() if field.is_shown)
-_HIDDEN = "***"
+EVERY_SUBSCRIPTION: Row = dict.fromkeys(("number", "search", "tenant", "health", "before", "limit"))
+EVERY_SUBSCRIPTION["after"] = -NO_CURSOR
+_GRACE = "24h"
 
 
-def read_subscriptions(
-    session: Session, settings: Sequence[str] = _SHOWN, **filters: Any
-) -> list[Subscription]:
-    """With their health, and without their secrets."""
-    defaults = {"number": None, "search": None, "after": 0, "limit": None}
-    rows = session.rows(with_columns(_SQL["list"], settings), **defaults | filters)
-    return [row | {"url": _without_credentials(row["url"])} for row in rows]
+class Filters(TypedDict, total=False):
+    tenant: Label | None
+    health: str | None
+
+
+def read_subscriptions(session: Session, **filters: Any) -> list[Subscription]:
+    """With their health."""
+    rows = session.rows(with_columns(_SQL["list"], _SHOWN), **EVERY_SUBSCRIPTION | filters)
+    return [without_secrets(row) for row in rows]
+
+
+def without_secrets(row: Any) -> Any:
+    if "@" in row["url"]:
+        row["url"] = replace_credentials(row["url"], lambda _: HIDDEN)
+    if row.get("oauth2"):
+        del row["oauth2"]["client_secret"]
+    return row
 
 
 class Subscriptions:
@@ -47,23 +74,33 @@ class Subscriptions:
         """The result has `secret`, which is never shown again."""
         row = self._read({"url": url, **settings}) | {"id": str(uuid4())}
         if row.get("secret") is None:
-            row["secret"] = new_secret()
+            row["secret"] = new_secret(_signing(row))
         with self._access.session() as session:
             _check_options(session, row)
-            sealed = self._seal(session, row, row["id"])
             with self._writing(session):
+                self._check_allowance(session, row)
+                sealed = self._seal(session, row, {**NOTHING_STORED, "id": row["id"]})
                 added = session.row(with_columns(_SQL["insert"], sealed), row=Jsonb(sealed))
             return _result(session, added["number"], row["secret"])
 
     def list(
-        self, search: str | None = None, *, cursor: int | None = None, limit: int | None = None
+        self,
+        search: str | None = None,
+        *,
+        cursor: int | None = None,
+        before: int | None = None,
+        limit: int | None = None,
+        **filters: Unpack[Filters],
     ) -> builtins.list[Subscription]:
-        """Oldest first. For the next page, pass the last row's `cursor`."""
+        """Oldest first. Pass a row's `cursor` as `cursor` for those after it, or as `before`."""
+        page = {"after": cursor or -NO_CURSOR, "before": before}
+        page["limit"] = None if limit is None else page_size(limit)
         with self._access.session() as session:
-            limit = None if limit is None else page_size(limit)
-            return read_subscriptions(
-                session, search=search or None, after=cursor or 0, limit=limit
-            )
+            return read_subscriptions(session, **_selection(search, **filters), **page)
+
+    def count(self, search: str | None = None, **filters: Unpack[Filters]) -> int:
+        with self._access.session() as session:
+            return int(session.row(_SQL["count"], **_selection(search, **filters))["count"])
 
     def show(self, subscription: str | UUID) -> Subscription:
         with self._access.session() as session:
@@ -77,37 +114,84 @@ class Subscriptions:
         grace: str | timedelta | None = None,
         **settings: Unpack[ChangedSettings],
     ) -> Subscription:
-        """Changes the given settings. A replaced client certificate is a fallback for `grace`."""
+        """Changes the given settings.
+
+        A replaced client certificate is a fallback for `grace`. So long, too, the old secret
+        goes on signing after a change of `signing`, which makes a new one.
+        """
         row = self._read(settings)
-        if "secret" in row:
-            if row["secret"] is None:
-                raise InvalidInput("secret cannot be cleared; rotate it")
-            if grace is not None and "client_cert_pem" not in row:
-                raise InvalidInput("a secret that is replaced has no grace; rotate it instead")
-            row["old_secrets"] = []
-        fallback = None if grace is None else parse_duration(grace)
+        if "secret" in row and row["secret"] is None:
+            raise InvalidInput("secret cannot be cleared; rotate it")
+        with naming("grace"):
+            period = parse_duration(_GRACE if grace is None else grace)
         with self._access.session() as session:
             found = session.find_for_change(subscription, row.get("tenant"))
-            if row.get("url") == _without_credentials(found["url"]):
-                del row["url"]  # as it was shown
             _check_options(session, {"url": found["url"]} | row)
-            sealed = self._seal(session, row, found["id"])
             with self._writing(session):
                 found = _lock(session, found)
+                self._check_allowance(session, row)
+                if _signing(found | row) != found["signing"]:
+                    row.setdefault("secret", new_secret(_signing(row)))
+                    self._retire_secret(session, found, period)
+                elif "secret" in row:
+                    if grace is not None and "client_cert_pem" not in row:
+                        raise InvalidInput(
+                            "a secret that is replaced has no grace; rotate it instead"
+                        )
+                    row["old_secrets"] = []
+                if "active" in row:
+                    row["paused_with_all"] = False
                 if (starting_seq := row.get("starting_seq")) is not None:
                     session.rows(_SQL["backfill_again"], **found, starting_seq=starting_seq)
-                _write(session, found["number"], self._complete_change(sealed, found))
-                if fallback is not None:
-                    session.rows(_SQL["set_certificate_grace"], **found, grace=fallback)
+                _write(session, found["number"], self._seal(session, row, found))
+                if grace is not None:
+                    session.rows(_SQL["set_certificate_grace"], **found, grace=period)
             return _result(session, found["number"], row.get("secret"))
 
     def pause(self, subscription: str | UUID) -> Subscription:
         """Events queue until it is resumed."""
         return self.update(self.show(subscription)["id"], active=False)
 
-    def resume(self, subscription: str | UUID) -> Subscription:
-        """Also closes the circuit, and makes waiting retries due."""
-        return self.update(self.show(subscription)["id"], active=True)
+    def resume(self, subscription: str | UUID, *, skip_backlog: bool = False) -> Subscription:
+        """Also closes the circuit, and makes waiting retries due; or else discards what waits."""
+        found = self.show(subscription)
+        if skip_backlog:
+            self._access.require_own_connection("skip_backlog")
+            with self._access.session() as session:
+                given = session.row(_SQL["last_event"]) | {"number": found["cursor"]}
+                while session.patiently(partial(session.row, _SQL["skip_backlog"], **given))[
+                    "more"
+                ]:
+                    pass
+        return self.update(found["id"], active=True)
+
+    def pause_all(self) -> int:
+        """Returns how many were active."""
+        return self._change_all("pause_all")
+
+    def resume_all(self) -> int:
+        """Only those that `pause_all` has paused. Returns how many."""
+        return self._change_all("resume_all")
+
+    def recover(
+        self,
+        subscription: str | UUID,
+        *,
+        since: Moment,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """After an outage: sends again what has failed or expired since then, and returns how many.
+
+        It also makes waiting retries due, and resumes a subscription that was disabled.
+        """
+        with self._access.session() as session:
+            found = session.find_subscription(subscription)
+            count = resend_given_up(session, found["number"], since, dry_run, progress)
+        if not dry_run:
+            may_resume = found["auto_disabled_at"] and "active" not in found["operator_limits"]
+            (self.resume if may_resume else self.retry)(found["id"])
+        return count
 
     def retry(self, subscription: str | UUID) -> Subscription:
         """Makes waiting retries, and the next probe of an open circuit, due now."""
@@ -121,30 +205,32 @@ class Subscriptions:
         subscription: str | UUID,
         *,
         secret: str | None = None,
-        grace: str | timedelta = "24h",
+        grace: str | timedelta = _GRACE,
         tenant: Label | None = None,
     ) -> Subscription:
         """The old secret also signs until `grace` ends. A grace of 0 revokes every old one."""
-        secret, period = new_secret() if secret is None else secret, parse_duration(grace)
-        keyring = self._access.keyring
+        with naming("grace"):
+            period = parse_duration(grace)
         with self._access.session() as session:
             found = _find_for_change(session, subscription, tenant)
-            sealed = self._seal(session, {"secret": secret}, found["id"])
             with self._writing(session):
                 found = _lock(session, found)
-                old = period and keyring.seal(open_row(found, keyring)["secret"], str(found["id"]))
-                session.rows(_SQL["retire_secret"], **found, old=old or None, grace=period)
+                secret = new_secret(found["signing"]) if secret is None else secret
+                sealed = self._seal(session, {"secret": secret}, found)
+                self._retire_secret(session, found, period)
                 _write(session, found["number"], sealed)
             return _result(session, found["number"], secret)
 
     def test(self, subscription: str | UUID) -> TestResult:
         """Sends one signed `outbox.test` event from this process, and returns the answer."""
-        from outbox_relay.admin.trial import send_test_request
+        from outbox_relay.admin.trial import load_for_test, send_test_request
 
         with self._access.session() as session:
             found = session.find_subscription(subscription)
             self._check_not_held(found)
-            return send_test_request(self._access, session, found["number"])
+            loaded = load_for_test(self._access, session, found["number"])
+            session.spend("tests")
+        return send_test_request(loaded, self._access.settings)
 
     def remove(
         self, subscription: str | UUID, *, force: bool = False, tenant: Label | None = None
@@ -161,7 +247,10 @@ class Subscriptions:
             session.rows(_SQL["delete"], number=number)
             return row
 
-    # A tenant's view overrides these four.
+    # A tenant's view overrides these five.
+
+    def _check_allowance(self, session: Session, row: Row) -> None:
+        """Before a row is written. A new one has an `id`."""
 
     def _check_not_held(self, found: Row) -> None:
         """Before what would get round an operator's pause."""
@@ -178,37 +267,56 @@ class Subscriptions:
         return row
 
     def _complete_change(self, change: Row, found: Row) -> Row:
-        """Options are never shown again, and losing one could drop a password or turn TLS off."""
-        if change.get("options") and found["options"]:
-            return change | {"options": found["options"] | change["options"]}
-        return change
+        return with_kept_values(change, found)
 
     @contextmanager
     def _writing(self, session: Session) -> Iterator[None]:
         with session.transaction():
             yield
 
-    def _seal(self, session: Session, row: Row, owner: object) -> Row:
-        if row.get("secret") is not None:
-            whsec_form(row["secret"])  # refuses a malformed one
-        if (url := row.get("url")) and f"//{_HIDDEN}@" in url:
-            raise InvalidInput("url has its credentials hidden; write them out, or leave them out")
-        sealed = map_secrets(row, lambda text: self._access.keyring.seal(text, str(owner)))
+    def _seal(self, session: Session, change: Row, found: Row) -> Row:
+        row = self._complete_change(change, found)
+        if (secret := row.get("secret")) is not None:
+            standard_form(secret, signing := _signing(found | row))  # refuses a malformed one
+            row["public_key"] = public_key(secret, signing)
+        kept, owner = set(filter(is_sealed, secret_parts(found))), str(found["id"])
+        sealed = map_secrets(
+            row, lambda text: text if text in kept else self._access.keyring.seal(text, owner)
+        )
         if sealed != row:
             register_keys(session.executor, self._access.keyring)
         return sealed
 
+    def _retire_secret(self, session: Session, found: Row, grace: timedelta) -> None:
+        keyring = self._access.keyring
+        old = grace and keyring.seal(open_row(found, keyring)["secret"], str(found["id"]))
+        session.rows(_SQL["retire_secret"], **found, old=old or None, grace=grace)
+
+    def _change_all(self, query: str) -> int:
+        self._access.require_all_tenants(query)
+        with self._access.session() as session:
+            return len(session.rows(_SQL[query]))
+
+
+def _signing(row: Row) -> str:
+    return str(row.get("signing") or "hmac").strip().lower()
+
+
+def _selection(search: str | None, tenant: Label | None = None, health: str | None = None) -> Row:
+    return {
+        "number": None,
+        "search": (search or "").strip() or None,
+        "tenant": None if tenant is None else label_text("tenant", tenant),
+        "health": one_of("health", health, get_args(Health)),
+    }
+
 
 def _check_options(session: Session, row: Row) -> None:
-    if row.get("options"):
+    if options := {name: v for name, v in (row.get("options") or {}).items() if v is not None}:
         from outbox_relay.destinations import KINDS
 
         if kind := KINDS.get(session.row(_SQL["kind"], url=row["url"])["kind"]):
-            kind.check_options(row["options"])
-
-
-def _without_credentials(url: str) -> str:
-    return replace_credentials(url, lambda _: _HIDDEN)
+            kind.check_options(options)
 
 
 def _find_for_change(session: Session, reference: str | UUID, tenant: Label | None) -> Row:
@@ -231,5 +339,5 @@ def _write(session: Session, number: int, row: Row) -> None:
 def _result(session: Session, number: int, secret: str | None = None) -> Subscription:
     (row,) = read_subscriptions(session, number=number)
     if secret is not None:
-        row["secret"] = whsec_form(secret)
+        row["secret"] = standard_form(secret, row["signing"])
     return row

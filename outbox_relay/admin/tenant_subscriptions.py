@@ -5,21 +5,23 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Unpack
 
-from yarl import URL
-
 from outbox_relay.admin.access import Row, Session
 from outbox_relay.admin.records import Subscription
-from outbox_relay.admin.subscriptions import Subscriptions
+from outbox_relay.admin.subscriptions import EVERY_SUBSCRIPTION, Subscriptions
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput
+from outbox_relay.subscriptions.keeping import NOTHING_STORED, origin
 from outbox_relay.subscriptions.model import FIELDS, NewSettings
 from outbox_relay.subscriptions.reading import read_settings
 from outbox_relay.values.times import parse_duration
 
+_SQL = load_queries("subscriptions")
 _LONGEST_TIMEOUT = timedelta(minutes=1)  # a request that hangs holds a slot that all tenants share
 # The secret stays, since requests are only signed with it.
-_SENT_AS_THEY_ARE = [
-    name for name, field in FIELDS.items() if field.setting.sealed == "values" and name != "secret"
+_CREDENTIALS = [
+    name
+    for name, field in FIELDS.items()
+    if field.setting.sealed in ("values", "client_secret") and name != "secret"
 ]
 
 
@@ -50,23 +52,30 @@ class TenantSubscriptions(Subscriptions):
 
     def _complete_change(self, change: Row, found: Row) -> Row:
         """What an operator may have sealed must not follow a tenant to an address of its choice."""
-        if found["client_key_ref"] and change.keys() & {"url", "client_cert_pem"}:
+        if found.get("client_key_ref") and change.keys() & {"url", "client_cert_pem"}:
             raise InvalidInput("a tenant cannot change where a client certificate is shown")
-        if change.get("url") and _origin(change["url"]) != _origin(found["url"]):
-            return dict.fromkeys(_SENT_AS_THEY_ARE) | change
-        return change
+        if _without_secret(change.get("oauth2")) != _without_secret(found["oauth2"]):
+            found = found | {"oauth2": None}  # another scope or audience would be another token
+        if found["url"] and change.get("url") and origin(change["url"]) != origin(found["url"]):
+            change, found = dict.fromkeys(_CREDENTIALS) | change, {**found, **NOTHING_STORED}
+        return super()._complete_change(change, found)
+
+    def _check_allowance(self, session: Session, row: Row) -> None:
+        if "id" in row:
+            session.rows(load_queries("tenants")["lock_endpoints"])
+            most = self._access.settings.endpoints_per_tenant
+            if session.row(_SQL["count"], **EVERY_SUBSCRIPTION)["count"] >= most:
+                raise InvalidInput(f"a tenant cannot have more than {most} subscriptions")
+        if row.get("starting_seq") is not None:
+            session.spend("backfills")
 
     @contextmanager
     def _writing(self, session: Session) -> Iterator[None]:
         """The table's triggers then hold it to the operator's pause and limits."""
         with super()._writing(session):
-            session.rows(load_queries("subscriptions")["act_for_tenant"])
+            session.rows(_SQL["act_for_tenant"])
             yield
 
 
-def _origin(url: str) -> object:
-    try:
-        parsed = URL(url.strip())
-        return parsed.scheme, parsed.raw_host, parsed.port
-    except ValueError:
-        return url
+def _without_secret(client: Row | None) -> Row:
+    return {**(client or {}), "client_secret": None}

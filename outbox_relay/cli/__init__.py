@@ -7,10 +7,13 @@ from collections.abc import Sequence
 import click
 
 from outbox_relay.cli import (
+    applying,
     dead_letters,
+    deliveries,
     event_types,
     events,
     health,
+    portal_tokens,
     running,
     setup,
     subscriptions,
@@ -29,7 +32,10 @@ from outbox_relay.version import VERSION
         *health.COMMANDS,
         subscriptions.subscription,
         event_types.event_type,
+        deliveries.delivery,
         dead_letters.dlq,
+        portal_tokens.portal_token,
+        applying.apply,
     ],
 )
 @click.version_option(VERSION, prog_name="outbox-relay")

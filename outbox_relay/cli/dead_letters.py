@@ -8,7 +8,6 @@ import click
 from outbox_relay.cli.events import print_story, time_options
 from outbox_relay.cli.output import (
     admin,
-    counted,
     dry_run_option,
     json_option,
     print_table,
@@ -16,6 +15,7 @@ from outbox_relay.cli.output import (
     say,
     show,
 )
+from outbox_relay.values.text import counted
 
 
 def _selection(command: Callable[..., None]) -> Callable[..., None]:

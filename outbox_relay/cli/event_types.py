@@ -1,11 +1,11 @@
 """`event-type …`"""
 
-from typing import IO
+from typing import IO, Any
 
 import click
 
-from outbox_relay.cli.output import admin, counted, json_option, print_table, show
-from outbox_relay.values.text import decode_file
+from outbox_relay.cli.output import admin, json_option, print_table, show
+from outbox_relay.values.text import counted, decode_file
 
 
 @click.group("event-type")
@@ -21,7 +21,9 @@ def event_type() -> None:
 @json_option
 def publish(name: str, description: str | None, as_json: bool, **files: IO[bytes] | None) -> None:
     """Publish a type, or change what is said of it."""
-    texts = {option: file and decode_file(file.read(), file.name) for option, file in files.items()}
+    texts: Any = {
+        option: file and decode_file(file.read(), file.name) for option, file in files.items()
+    }
     row = admin().event_types.publish(name, description=description, **texts)
     show(row, as_json, f"Published {row['name']}.")
 

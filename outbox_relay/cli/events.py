@@ -1,8 +1,9 @@
-"""`emit`, `event`, `replay` and `erase`."""
+"""`emit`, `event`, `events`, `replay` and `erase`."""
 
 import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -11,14 +12,16 @@ import click
 from outbox_relay.cli.output import (
     admin,
     cell,
-    counted,
     dry_run_option,
     json_option,
     print_fields,
+    print_table,
     progress,
     say,
     show,
 )
+from outbox_relay.values.jsonable import to_json
+from outbox_relay.values.text import counted
 
 _PAYLOAD_SHOWN = 2000
 _TIME_HELP = "2027-01-31T09:00Z, or 6h for six hours ago."
@@ -94,19 +97,58 @@ def print_story(story: dict[str, Any]) -> None:
         payload = f"{payload[:_PAYLOAD_SHOWN]}… (--json shows it all)"
     print_fields(story | {"payload": payload, "deliveries": None})
     for delivery in story["deliveries"]:
-        state = "dead letter" if delivery["status"] == "failed" else delivery["status"]
-        if delivery["dead_letter_id"]:
-            state += f" {delivery['dead_letter_id']}: {delivery['last_error']}"
-        if delivery["waiting"]:
-            state += f": {delivery['waiting']}"
-        if delivery["next_attempt_at"]:
-            state += f" (due {cell('', delivery['next_attempt_at'])})"
-        say(f"→ {delivery['subscription_name'] or delivery['subscription_id']}: {state}")
-        for attempt in delivery["history"]:
-            when, took = cell("", attempt["started_at"]), cell("seconds", attempt["seconds"])
-            success = f"HTTP {attempt['status']}" if attempt["status"] else "delivered"
-            result = "  ".join(filter(None, [attempt["error"] or success, attempt["response"]]))
-            say(f"    {when}  attempt {attempt['attempt']}  {took}  {result}")
+        print_delivery(delivery)
+
+
+def print_delivery(delivery: dict[str, Any]) -> None:
+    state = "dead letter" if delivery["status"] == "failed" else delivery["status"]
+    if delivery["dead_letter_id"]:
+        state += f" {delivery['dead_letter_id']}"
+    if delivery["error_code"]:
+        state += f": {delivery['last_error']}"
+    if delivery["waiting"]:
+        state += f": {delivery['waiting']}"
+    if delivery["next_attempt_at"]:
+        state += f" (due {cell('', delivery['next_attempt_at'])})"
+    name = delivery["subscription_name"] or delivery["subscription_id"] or "a subscription"
+    say(f"→ {name}{'' if delivery['kind'] else ' (removed)'}: {state}")
+    for attempt in delivery["history"]:
+        when, took = cell("", attempt["started_at"]), cell("seconds", attempt["seconds"])
+        success = f"HTTP {attempt['status']}" if attempt["status"] else "delivered"
+        result = "  ".join(filter(None, [attempt["error"] or success, attempt["response"]]))
+        replayed = "  (a replay)" if attempt["is_replay"] else ""
+        say(f"    {when}  attempt {attempt['attempt']}  {took}  {result}{replayed}")
+
+
+@click.command()
+@click.option("--type", help="A name, or order.*")
+@click.option("--key")
+@click.option("--tenant")
+@click.option("--subscription", metavar="NAME_OR_ID", help="Those with a delivery to it.")
+@click.option(
+    "--status", help="unrouted, unmatched, pending, retrying, delivered, failed or discarded."
+)
+@time_options
+@click.option("--limit", default=50, show_default=True)
+@click.option("--before", "cursor", type=int, metavar="SEQ", help="For the next page.")
+@click.option("--follow", "-f", is_flag=True, help="Oldest first, and go on as more come.")
+@json_option
+def events(follow: bool, cursor: int | None, as_json: bool, **filters: Any) -> None:
+    """List events, newest first."""
+    columns = ["created_at", "id", "type", "key", "tenant", "status"]
+    if not follow:
+        rows = admin().events.search(cursor=cursor, **filters)
+        show(rows, as_json, lambda _: print_table(rows, *columns, empty="No events."))
+        if len(rows) == filters["limit"] and not as_json:
+            say(f"For older ones, add --before {rows[-1]['seq']}")
+        return
+    if cursor is not None:
+        raise click.UsageError("give --follow or --before, not both")
+    for found in admin().events.follow(**filters):
+        row: Any
+        for row in found:
+            say(to_json(row) if as_json else "  ".join(cell(name, row[name]) for name in columns))
+        time.sleep(0 if len(found) >= 1000 else 0.5)
 
 
 @click.command()
@@ -139,14 +181,14 @@ def replay(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @json_option
 def erase(ids: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool, **labels: Any) -> None:
     """Delete every trace of some events, delivered or not."""
-    events = admin().events
+    theirs = admin().events
     if not (yes or dry_run) and sys.stdin.isatty():
-        count = events.erase(ids or None, dry_run=True, **labels)
+        count = theirs.erase(ids or None, dry_run=True, **labels)
         click.confirm(f"Erase {counted(count, 'event')} for good?", abort=True, err=True)
     with progress("erased") as report:
-        count = events.erase(ids or None, dry_run=dry_run, progress=report, **labels)
+        count = theirs.erase(ids or None, dry_run=dry_run, progress=report, **labels)
     message = f"{'Would erase' if dry_run else 'Erased'} {counted(count, 'event')}."
     show({"count": count, "dry_run": dry_run}, as_json, message)
 
 
-COMMANDS = [emit, event, replay, erase]
+COMMANDS = [emit, event, events, replay, erase]

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox_relay.cli.output import admin, cell, counted, json_option, print_table, say, show
+from outbox_relay.cli.output import admin, cell, json_option, print_table, say, show
 from outbox_relay.values.jsonable import to_json
+from outbox_relay.values.text import counted
 
 if TYPE_CHECKING:
     from outbox_relay.admin.records import Status, SubscriptionHealth
@@ -50,6 +51,7 @@ def _print_status(status: "Status") -> None:
     say("")
     rows = [
         {**row, "subscription": row["name"] or row["id"], "why": _why(row)}
+        | {"pending": row["pending"] + row["unrouted"]}
         for row in subscriptions[:_MOST_ROWS]
     ]
     columns = ["subscription", "health", "pending", "oldest_due_seconds", "dead_letters"]
@@ -61,10 +63,12 @@ def _print_status(status: "Status") -> None:
 
 def _why(row: "SubscriptionHealth") -> str | None:
     failures = row["consecutive_failures"]
-    streak = f"{counted(failures, 'failure')} in a row" if failures else None
+    last = f", the last: {row['last_error']}" if row["last_error"] else ""
+    streak = f"{counted(failures, 'failure')} in a row{last}" if failures else None
+    disabled = row["auto_disabled_reason"] and row["auto_disabled_reason"] + last
     held = row["held_until"] and f"held by Retry-After until {cell('', row['held_until'])}"
     limited = row["limited_by"] if row["pending"] else None
-    return row["fault"] or row["auto_disabled_reason"] or held or streak or limited
+    return row["fault"] or disabled or held or streak or limited
 
 
 @click.command()

@@ -111,11 +111,6 @@ def print_fields(row: Mapping[str, Any]) -> None:
         say(f"{name:<{width}}  {text}")
 
 
-def counted(number: int, noun: str) -> str:
-    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
-    return f"{number:,} {noun if number == 1 else plural}"
-
-
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int, int | None], None]]:
     """On standard error: redrawn in place on a terminal, and a line a second elsewhere."""

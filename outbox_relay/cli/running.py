@@ -1,6 +1,10 @@
-"""The commands that keep running: `run`, `listen`, `console` and `demo`."""
+"""The commands that keep running: `run`, `listen`, `console`, `portal` and `demo`."""
 
 import click
+
+_prefix = click.option(
+    "--prefix", default="", metavar="PATH", help="For a proxy that does not strip its path."
+)
 
 
 @click.command()
@@ -38,15 +42,26 @@ def listen(address: str, secret: str | None, status: int, as_json: bool) -> None
 
 @click.command()
 @click.option("--address", default="127.0.0.1:8080", show_default=True, metavar="HOST:PORT")
-def console(address: str) -> None:
+@_prefix
+def console(address: str, prefix: str) -> None:
     """Serve the web console, and its JSON API under /api."""
     from outbox_relay.cli.servers import serve_console
 
-    serve_console(address)
+    serve_console(address, prefix)
 
 
 @click.command()
-@click.option("--console", "with_console", is_flag=True, help="Keep running, with the console.")
+@click.option("--address", default="127.0.0.1:8081", show_default=True, metavar="HOST:PORT")
+@_prefix
+def portal(address: str, prefix: str) -> None:
+    """Serve customers their endpoints and deliveries, and a JSON API under /api."""
+    from outbox_relay.cli.servers import serve_portal
+
+    serve_portal(address, prefix)
+
+
+@click.command()
+@click.option("--console", "with_console", is_flag=True, help="Stay, with console and portal.")
 def demo(with_console: bool) -> None:
     """See it work, on a throwaway Postgres. Needs no configuration."""
     from outbox_relay.demo import run_demo
@@ -54,4 +69,4 @@ def demo(with_console: bool) -> None:
     run_demo(with_console)
 
 
-COMMANDS = [run, listen, console, demo]
+COMMANDS = [run, listen, console, portal, demo]

@@ -1,4 +1,4 @@
-"""The servers behind `listen` and `console`."""
+"""The servers behind `listen`, `console` and `portal`."""
 
 import asyncio
 import secrets
@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 import click
 from aiohttp import web
@@ -17,14 +18,19 @@ from outbox_relay.receiver.verification import verify
 from outbox_relay.runtime.loops import on_stop_signals
 from outbox_relay.runtime.serving import serve
 from outbox_relay.settings import parse_address
-from outbox_relay.subscriptions.signing import new_secret, secret_key
+from outbox_relay.subscriptions.signing import checker, new_secret
 from outbox_relay.telemetry.logs import configure_logging
 from outbox_relay.values.jsonable import to_json
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from outbox_relay.admin import Admin
 
 
 def serve_listener(address: str, given_secret: str | None, status: int, as_json: bool) -> None:
     secret = given_secret or new_secret()
-    secret_key(secret)
+    checker(secret)  # refuses a malformed one
 
     async def receive(request: web.Request) -> web.Response:
         body, problem = await request.read(), None
@@ -51,14 +57,10 @@ def serve_listener(address: str, given_secret: str | None, status: int, as_json:
     asyncio.run(_serve_until_signalled(serve(app, parse_address(address)), announce))
 
 
-def serve_console(address: str) -> None:
+def serve_console(address: str, prefix: str) -> None:
     from outbox_relay.web import console_app
-    from outbox_relay.web.server import serve_asgi
 
-    configure_logging("info")
-    admin = output.admin()
-    admin.settings.encryption_keys()
-    admin.subscriptions.list(limit=1)  # fails now, and clearly, if the database is not right
+    admin = _checked_admin()
     token = admin.settings.admin_token or secrets.token_urlsafe(24)
 
     def announce(url: str) -> None:
@@ -70,7 +72,32 @@ def serve_console(address: str) -> None:
         else:
             say("Its token is shown only on a terminal; set OUTBOX_ADMIN_TOKEN to sign in.")
 
-    server = serve_asgi(console_app(admin, token), parse_address(address))
+    _serve_pages(console_app(admin, token), address, prefix, announce)
+
+
+def serve_portal(address: str, prefix: str) -> None:
+    from outbox_relay.web import portal_app
+
+    def announce(url: str) -> None:
+        say(f"The portal is at {url}; `outbox-relay portal-token issue TENANT` lets a customer in.")
+
+    _serve_pages(portal_app(_checked_admin()), address, prefix, announce)
+
+
+def _checked_admin() -> "Admin":
+    configure_logging("info")
+    admin = output.admin()
+    admin.settings.encryption_keys()
+    admin.event_types.list()  # fails now, and clearly, if the database is not right
+    return admin
+
+
+def _serve_pages(
+    app: "ASGIApp", address: str, prefix: str, announce: Callable[[str], None]
+) -> None:
+    from outbox_relay.web.server import serve_asgi
+
+    server = serve_asgi(app, parse_address(address), prefix)
     asyncio.run(_serve_until_signalled(server, announce))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from outbox_relay.subscriptions.model import FIELDS, Field, Headers, Names, Options
+from outbox_relay.subscriptions.model import FIELDS, Client, Field, Headers, Names, Options
 from outbox_relay.values.text import decode_file
 
 Command = Callable[..., None]
@@ -36,7 +36,7 @@ def _option(field: Field) -> Callable[[Command], Command]:
         field.name,
         metavar=setting.metavar or "|".join(setting.choices) or usual,
         help=setting.help + (" Give - to read standard input." if _is_piped(field) else ""),
-        multiple=field.kind in (Names, Headers, Options),
+        multiple=field.kind in (Names, Headers, Options, Client),
         type=_FILE if setting.metavar == "FILE" else str,
     )
 

@@ -1,10 +1,11 @@
-"""`keygen`, `migrate`, `rekey` and `prune`."""
+"""`keygen`, `migrate`, `rekey`, `prune` and `sanitize`."""
 
 import secrets
 
 import click
 
-from outbox_relay.cli.output import admin, counted, json_option, progress, show
+from outbox_relay.cli.output import admin, json_option, progress, show
+from outbox_relay.values.text import counted
 
 
 @click.command()
@@ -66,4 +67,21 @@ def prune(older_than: str | None, inbox: bool, as_json: bool) -> None:
     show({"pruned": count}, as_json, f"Pruned {counted(count, noun)}.")
 
 
-COMMANDS = [keygen, migrate, rekey, prune]
+@click.command()
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@json_option
+def sanitize(yes: bool, as_json: bool) -> None:
+    """Make a restored copy safe for staging: drop queues, secrets and keys, and pause all."""
+    from psycopg.conninfo import conninfo_to_dict
+
+    operator = admin()
+    if not yes:
+        parts = conninfo_to_dict(operator.settings.database_url)
+        where = f"{parts.get('dbname', 'the database')} on {parts.get('host', 'this machine')}"
+        question = f"Drop every queue, secret and key in {where}, and pause every subscription?"
+        click.confirm(question, abort=True, err=True)
+    count = operator.sanitize()
+    show({"paused": count}, as_json, f"Sanitized, and paused {counted(count, 'subscription')}.")
+
+
+COMMANDS = [keygen, migrate, rekey, prune, sanitize]

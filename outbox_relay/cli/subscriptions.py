@@ -4,20 +4,34 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox_relay.cli.output import admin, cell, json_option, print_fields, print_table, say, show
+from outbox_relay.cli.output import (
+    admin,
+    cell,
+    dry_run_option,
+    json_option,
+    print_fields,
+    print_table,
+    progress,
+    say,
+    show,
+)
 from outbox_relay.cli.setting_options import read_options, setting_options
+from outbox_relay.values.text import counted
 
 if TYPE_CHECKING:
     from outbox_relay.admin.records import Subscription
 
 _named = click.argument("reference", metavar="SUBSCRIPTION")
+_named_or_all = click.argument("reference", metavar="[SUBSCRIPTION]", required=False)
 _owner = click.option("--tenant", help="The customer who manages it, if it is given by name.")
 
 
 def _report(verb: str, row: "Subscription", as_json: bool) -> None:
     def for_people(_: Any) -> None:
         say(f"{verb} {row['name'] or row['url']} ({row['id']}).")
-        if "secret" in row and row["kind"] == "webhook":  # nothing else is signed
+        if "secret" in row and row["public_key"]:
+            say(f"Its public key, for the receiver: {row['public_key']}")
+        elif "secret" in row and row["kind"] == "webhook":  # nothing else is signed
             say(f"Its secret, shown only this once: {row['secret']}")
 
     show(row, as_json, for_people)
@@ -33,7 +47,7 @@ def subscription() -> None:
 @setting_options
 @json_option
 def add(address: str | None, url: str | None, as_json: bool, **options: Any) -> None:
-    """Subscribe https://…, http://… or handler:NAME."""
+    """Subscribe https://…, handler:NAME, or a broker such as kafka://HOST:9092."""
     if bool(address) == bool(url):
         raise click.UsageError("give one URL to subscribe")
     _report(
@@ -43,12 +57,14 @@ def add(address: str | None, url: str | None, as_json: bool, **options: Any) -> 
 
 @subscription.command("list")
 @click.argument("search", required=False)
+@click.option("--tenant")
+@click.option("--health", help="stopped, disabled, circuit-open, failing, paused or healthy.")
 @json_option
-def list_(search: str | None, as_json: bool) -> None:
+def list_(search: str | None, as_json: bool, **filters: Any) -> None:
     """List subscriptions, or those that mention SEARCH."""
     columns = ["id", "name", "url", "event_types", "tenant", "self_service"]
     columns += ["health", "pending", "dead_letters"]
-    rows = admin().subscriptions.list(search)
+    rows = admin().subscriptions.list(search, **filters)
     show(rows, as_json, lambda _: print_table(rows, *columns, empty="No subscriptions."))
 
 
@@ -70,11 +86,11 @@ def show_(reference: str, as_json: bool) -> None:
 @subscription.command()
 @_named
 @click.option("--clear", multiple=True, metavar="COLUMN", help="Unset a column, such as filter.")
-@click.option("--grace", metavar="DURATION", help="How long the old certificate is a fallback.")
+@click.option("--grace", metavar="DURATION", help="For the old certificate or kind of signature.")
 @setting_options
 @json_option
 def update(reference: str, clear: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Change a subscription. --header replaces all of its headers."""
+    """Change a subscription. --header replaces all of its headers; the value *** keeps one."""
     fields = {name.replace("-", "_").lower(): None for name in clear} | read_options(options)
     if not fields:
         raise click.UsageError("say what to change; --help lists the options")
@@ -82,19 +98,54 @@ def update(reference: str, clear: tuple[str, ...], as_json: bool, **options: Any
 
 
 @subscription.command()
-@_named
+@_named_or_all
+@click.option("--all", "everything", is_flag=True, help="Every active one, handlers too.")
 @json_option
-def pause(reference: str, as_json: bool) -> None:
+def pause(reference: str | None, everything: bool, as_json: bool) -> None:
     """Stop sending. Events queue."""
-    _report("Paused", admin().subscriptions.pause(reference), as_json)
+    if _is_one(reference, everything):
+        _report("Paused", admin().subscriptions.pause(reference or ""), as_json)
+    else:
+        _report_count("Paused", admin().subscriptions.pause_all(), as_json)
+
+
+@subscription.command()
+@_named_or_all
+@click.option("--all", "everything", is_flag=True, help="Those that `pause --all` has paused.")
+@click.option("--skip-backlog", is_flag=True, help="Discard what has queued, and send what is new.")
+@json_option
+def resume(reference: str | None, everything: bool, skip_backlog: bool, as_json: bool) -> None:
+    """Send again after a pause or after being disabled, starting now."""
+    if _is_one(reference, everything):
+        row = admin().subscriptions.resume(reference or "", skip_backlog=skip_backlog)
+        _report("Skipped the backlog of, and resumed," if skip_backlog else "Resumed", row, as_json)
+    elif skip_backlog:
+        raise click.UsageError("--skip-backlog is for one subscription at a time")
+    else:
+        _report_count("Resumed", admin().subscriptions.resume_all(), as_json)
+
+
+def _is_one(reference: str | None, everything: bool) -> bool:
+    if (reference is not None) == everything:
+        raise click.UsageError("give one SUBSCRIPTION, or --all")
+    return not everything
+
+
+def _report_count(verb: str, count: int, as_json: bool) -> None:
+    show({"count": count}, as_json, f"{verb} {counted(count, 'subscription')}.")
 
 
 @subscription.command()
 @_named
+@click.option("--since", required=True, metavar="TIME", help="When its outage began.")
+@dry_run_option
 @json_option
-def resume(reference: str, as_json: bool) -> None:
-    """Send again after a pause or after being disabled, starting now."""
-    _report("Resumed", admin().subscriptions.resume(reference), as_json)
+def recover(reference: str, as_json: bool, **options: Any) -> None:
+    """Send again what has failed or expired, retry the rest, and undo a disabling."""
+    with progress("resent") as report:
+        count = admin().subscriptions.recover(reference, progress=report, **options)
+    message = f"{'Would resend' if options['dry_run'] else 'Resent'} {counted(count, 'delivery')}."
+    show({"count": count, "dry_run": options["dry_run"]}, as_json, message)
 
 
 @subscription.command()

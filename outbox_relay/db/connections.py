@@ -29,10 +29,14 @@ def connection_options(url: str) -> dict[str, Any]:
 
 def connect(url: str) -> psycopg.Connection[Any]:
     conn = psycopg.connect(url, **connection_options(url))
+    configure(conn)
+    return conn
+
+
+def configure(conn: psycopg.Connection[Any]) -> None:
     conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
     set_json_loads(from_stored_json, conn)
     set_json_dumps(to_json, conn)
-    return conn
 
 
 async def connect_async(url: str) -> psycopg.AsyncConnection[Any]:

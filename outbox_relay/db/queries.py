@@ -1,4 +1,7 @@
-"""Reads the statements in `sql/queries`, each of which follows a `-- name:` line."""
+"""Reads the statements in `sql/queries`, each of which follows a `-- name:` line.
+
+A statement may include an earlier one of its file, as `{name}`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -13,10 +16,15 @@ SQL_DIRECTORY = Path(import_module("outbox_relay.sql").__path__[0])
 def load_queries(job: str) -> dict[str, str]:
     text = (SQL_DIRECTORY / "queries" / f"{job}.sql").read_text(encoding="utf-8")
     _, *parts = re.split(r"^-- name: (\w+)\n", text, flags=re.MULTILINE)
-    return {
-        name: strip_comments(body).removesuffix(";")
-        for name, body in zip(parts[::2], parts[1::2], strict=True)
-    }
+    queries: dict[str, str] = {}
+    for name, body in zip(parts[::2], parts[1::2], strict=True):
+        queries[name] = with_parts(strip_comments(body).removesuffix(";"), **queries)
+    return queries
+
+
+def with_parts(query: str, /, **parts: str) -> str:
+    """Puts SQL where a query has `{name}`. It is never a user's text."""
+    return re.sub(r"\{(\w+)\}", lambda place: parts.get(place[1], place[0]), query)
 
 
 def with_columns(query: str, names: Iterable[str]) -> str:

@@ -123,6 +123,12 @@ class Problem(NamedTuple):
     mend: str
 
 
+class Preview(NamedTuple):
+    to: str  # a URL or a topic
+    headers: Mapping[str, str]
+    body: bytes
+
+
 class Kind(ABC):
     """A kind of destination. A relay has one of each, for what its subscriptions share."""
 
@@ -150,6 +156,11 @@ class Kind(ABC):
     @classmethod  # noqa: B027
     def check_options(cls, options: Mapping[str, Any]) -> None:
         """Raises `InvalidInput`. The table cannot check them, since they reach it sealed."""
+
+    @classmethod
+    def preview(cls, subscription: Subscription, delivery: Delivery) -> Preview | None:
+        """What would be sent, for the delivery log. The subscription's secrets are hidden."""
+        return None
 
     @classmethod
     def examine(cls, settings: Settings, subscriptions: list[Subscription]) -> Iterator[Problem]:

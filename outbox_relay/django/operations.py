@@ -21,9 +21,11 @@ class _Access(Access):
 
 
 class DjangoAdmin(Admin):
-    _access_kind = _Access
-    _access: _Access
-
     def __init__(self, using: str | None, **options: Any) -> None:
+        self._using = conf.alias_of(using)
         super().__init__(**conf.outbox_settings(using) | options)
-        self._access.using = conf.alias_of(using)
+
+    def _new_access(self, connection: object) -> Access:
+        access = _Access(self.settings, connection)
+        access.using = self._using
+        return access

@@ -1,13 +1,12 @@
 """`verify`: checks a request's Standard Webhooks signature."""
 
-import hmac
 import re
 import time
 from collections.abc import Iterable
 from typing import Protocol
 
 from outbox_relay.errors import InvalidInput, InvalidSignature
-from outbox_relay.subscriptions.signing import sign, signer
+from outbox_relay.subscriptions.signing import checker
 
 
 class Headers(Protocol):
@@ -21,11 +20,14 @@ def verify(
     *,
     tolerance: float = 300,
 ) -> None:
-    """Raises `InvalidSignature` unless one of the secrets signed this very body recently."""
+    """Raises `InvalidSignature` unless one of the secrets signed this very body recently.
+
+    For Ed25519, give the `whpk_` public key.
+    """
     if not isinstance(body, bytes | bytearray | str):
         raise TypeError("body must be the request's raw bytes, not its parsed JSON")
     secrets = [secret_or_secrets] if isinstance(secret_or_secrets, str) else secret_or_secrets
-    if not (keys := [signer(secret) for secret in secrets]):
+    if not (checks := [checker(secret) for secret in secrets]):
         raise InvalidInput("verify needs at least one secret")
 
     found = {name.lower(): value for name, value in headers.items()}
@@ -38,8 +40,7 @@ def verify(
         raise InvalidSignature(f"webhook-timestamp is over {tolerance:g} seconds from now")
 
     signed = body.encode(errors="replace") if isinstance(body, str) else bytes(body)
-    expected = [sign(key, message_id, timestamp, signed) for key in keys]
-    if not any(hmac.compare_digest(a, b) for a in signatures.split() for b in expected):
+    if not any(check(message_id, timestamp, signed, signatures.split()) for check in checks):
         raise InvalidSignature("no signature matches the body and the secret")
 
 

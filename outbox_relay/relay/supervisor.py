@@ -49,8 +49,7 @@ class Supervisor:
         return Report(self._stats, ready=False, listening=False, stuck=False)
 
     async def _run(self) -> None:
-        address, url = self._settings.metrics_address, self._settings.database_url
-        async with serve_telemetry(address, url, lambda: [self.report()]):
+        async with serve_telemetry(self._settings, lambda: [self.report()]):
             pause = _FIRST_PAUSE
             while not (self._stopping.is_set() and self._started.done()):
                 began = monotonic()

@@ -130,9 +130,7 @@ async def _supervise(job: Job, count: int, settings: Settings) -> None:
 
     on_stop_signals(stop)
     failed = None
-    async with serve_telemetry(
-        settings.metrics_address, settings.database_url, lambda: [w.report() for w in workers]
-    ):
+    async with serve_telemetry(settings, lambda: [w.report() for w in workers]):
         workers += [_Worker(job) for _ in range(count)]
         running = list(workers)
         while running:

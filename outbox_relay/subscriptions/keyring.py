@@ -16,6 +16,10 @@ _SEALED = re.compile(r"sealed\.v1\.([0-9a-f]{8})\.([A-Za-z0-9_-]+)")
 _NONCE_BYTES = 12
 
 
+def is_sealed(value: str) -> bool:
+    return bool(_SEALED.fullmatch(value))
+
+
 class CannotOpen(OutboxError):
     """A secret or key that a subscription needs is out of reach."""
 

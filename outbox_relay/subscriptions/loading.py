@@ -20,6 +20,7 @@ class Subscription:
     kind: str  # of destination
     settings: OpenedSettings
     operator_limits: dict[str, float]
+    source: str  # of its CloudEvents
     # The relay's defaults are filled into these three.
     timeout: float
     max_attempts: int
@@ -39,7 +40,8 @@ class Subscription:
 
 def subscription_defaults(settings: Settings) -> list[Any]:
     """The parameters of the query that follow the list of numbers."""
-    return [settings.total_timeout, settings.max_attempts, list(settings.retry_schedule)]
+    retries = settings.max_attempts, list(settings.retry_schedule)
+    return [settings.total_timeout, *retries, settings.source]
 
 
 def read_subscription(row: Mapping[str, Any], keyring: Keyring | None) -> Subscription:
@@ -53,6 +55,7 @@ def read_subscription(row: Mapping[str, Any], keyring: Keyring | None) -> Subscr
         kind=row["kind"],
         settings=cast(OpenedSettings, opened),
         operator_limits=row["operator_limits"],
+        source=row["source"],
         timeout=float(row["timeout"]),
         max_attempts=row["max_attempts"],
         retry_schedule=[float(step) for step in row["retry_schedule"]],

@@ -19,24 +19,37 @@ Duration = TypeVar("Duration")
 Durations = TypeVar("Durations")
 Names = TypeVar("Names")
 Tenant = TypeVar("Tenant")
+Client = TypeVar("Client")
 Json: TypeAlias = Any  # when it is given as text, that text is JSON
 Headers: TypeAlias = Mapping[str, str] | Sequence[str] | str  # text is lines like "Name: value"
 Options: TypeAlias = Mapping[str, Any] | Sequence[str] | str  # text is JSON, or "name=value" lines
 
-BROKER = "Broker"
+
+class OAuth2(TypedDict, total=False):
+    token_url: str
+    client_id: str
+    client_secret: str  # never shown again
+    scope: str
+    audience: str
+
+
+HIDDEN = "***"  # stands for a sealed value, which is kept when this is given back
+WEBHOOKS, BROKERS = ("webhook",), ("kafka", "rabbitmq", "nats", "redis", "sqs")
+SENT, ALL_KINDS = WEBHOOKS + BROKERS, (*WEBHOOKS, "handler", *BROKERS)
+BROKER, AUTH = "Broker", "Authentication"
 EVENTS, REQUEST, LIMITS, TLS = "Endpoint and events", "Request", "Retries, order and limits", "TLS"
 
 
 @dataclass(frozen=True)
 class Setting:
-    section: str | None  # of the form; None leaves it out
+    section: str  # of the form
     label: str  # in the form
     help: str  # beside the option, in the API, and in the form's empty field
     _: KW_ONLY
     for_tenants: bool = False
-    sealed: Literal["values", "JSON values", "credentials"] | None = (
-        None  # which part of it is secret
-    )
+    kinds: tuple[str, ...] = ALL_KINDS  # of destination, whose forms offer it
+    # Which part of it is secret.
+    sealed: Literal["values", "JSON values", "credentials", "client_secret"] | None = None
     flags: str | None = None  # of the option, where that is not named like the field
     metavar: str | None = None  # FILE makes the option read a file
     choices: tuple[str, ...] = ()
@@ -44,7 +57,7 @@ class Setting:
 
 
 # fmt: off
-class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant], total=False):
+class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant, Client], total=False):
     """The settings that are shown again."""
 
     name: Annotated[str | None, Setting(
@@ -60,40 +73,55 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant], total=Fals
         EVENTS, "The payload must contain", 'JSON, such as {"region": "eu"}.',
         for_tenants=True, metavar="JSON")]
     starting_seq: Annotated[int | None, Setting(
-        EVENTS, "Starting sequence number", "Backfill kept events from here; 0 for all.",
+        EVENTS, "Backfill from event number", "Backfill kept events from here; 0 for all.",
         for_tenants=True)]
     self_service: Annotated[bool, Setting(
-        EVENTS, "Its tenant manages it", "On, its tenant manages it and gets published types.")]
+        EVENTS, "Its tenant manages it", "On, its tenant manages it and gets published types.",
+        kinds=WEBHOOKS)]
     active: Annotated[bool, Setting(
-        None, "Active", "Off, events queue.", for_tenants=True, default=True)]
+        EVENTS, "Active", "Off, events queue.", for_tenants=True, default=True)]
 
     envelope: Annotated[str, Setting(
         REQUEST, "Envelope", "The shape of the body.",
-        for_tenants=True, choices=("standard", "event", "raw"), default="standard")]
+        for_tenants=True, kinds=SENT,
+        choices=("standard", "event", "raw", "cloudevents"), default="standard")]
+    transform: Annotated[str | None, Setting(
+        REQUEST, "Transform", "A JMESPath expression over the envelope, which gives the body.",
+        kinds=SENT, metavar="JMESPATH")]
     batch_size: Annotated[int, Setting(
         REQUEST, "Events a request", "The most events in one request.",
         for_tenants=True, default=1)]
+    signing: Annotated[str, Setting(
+        AUTH, "Signing", "With a shared secret, or with a key pair.",
+        for_tenants=True, kinds=WEBHOOKS, choices=("hmac", "ed25519"), default="hmac")]
+    oauth2: Annotated[Client | None, Setting(
+        AUTH, "OAuth2", "token_url, client_id, client_secret; and scope or audience.",
+        for_tenants=True, kinds=WEBHOOKS, sealed="client_secret", metavar="NAME=VALUE")]
     body_signature: Annotated[str | None, Setting(
-        REQUEST, "Body signature", "Also sign the body alone, in this style.",
-        for_tenants=True, choices=("hex", "sha256"))]
+        AUTH, "Body signature", "Also sign the body alone, in this style.",
+        for_tenants=True, kinds=WEBHOOKS, choices=("hex", "sha256"))]
     header_prefix: Annotated[str | None, Setting(
-        REQUEST, "Header prefix", "Such as X-Webhook.", for_tenants=True)]
+        REQUEST, "Header prefix", "Such as X-Webhook.", for_tenants=True, kinds=WEBHOOKS)]
 
     topic: Annotated[str | None, Setting(
-        BROKER, "Topic", "Where a broker gets it. It may hold {type} and {tenant}.")]
+        BROKER, "Topic", "Where a broker gets it. It may hold {type} and {tenant}.",
+        kinds=BROKERS)]
 
     max_attempts: Annotated[int | None, Setting(
-        LIMITS, "Attempts", "Before a dead letter; the relay's if left out.", for_tenants=True)]
+        LIMITS, "Attempts", "Before a dead letter; the default if left out.", for_tenants=True)]
     retry_schedule: Annotated[Durations | None, Setting(
-        LIMITS, "Retry schedule", "Such as 5s,1m,1h; the relay's if left out.",
+        LIMITS, "Retry schedule", "Such as 5s,1m,1h; the default if left out.",
         for_tenants=True, metavar="DURATIONS")]
     timeout: Annotated[Duration | None, Setting(
-        LIMITS, "Time-out", "For a request, such as 5s; the relay's if left out.",
+        LIMITS, "Time-out", "For a request, such as 5s; the default if left out.",
         for_tenants=True, metavar="DURATION")]
     rate_limit: Annotated[float | None, Setting(
         LIMITS, "Requests a second", "The most requests a second.", for_tenants=True)]
     max_in_flight: Annotated[int | None, Setting(
         LIMITS, "Requests at once", "The most requests at once.", for_tenants=True)]
+    expire_after: Annotated[Duration | None, Setting(
+        LIMITS, "Expire after", "Discard what has been due this long, such as 30d.",
+        metavar="DURATION")]
     ordered: Annotated[bool, Setting(
         LIMITS, "Keep each key's events in order", "Off, keys are ignored.",
         for_tenants=True, default=True)]
@@ -102,35 +130,37 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant], total=Fals
         for_tenants=True)]
     retry_client_errors: Annotated[bool, Setting(
         LIMITS, "Retry 4xx answers", "Off, a 4xx is a dead letter at once.",
-        for_tenants=True, default=True)]
+        for_tenants=True, kinds=WEBHOOKS, default=True)]
 
     ca_pem: Annotated[str | None, Setting(
         TLS, "Private CA", "The only CAs to trust, in PEM.",
-        for_tenants=True, flags="--ca", metavar="FILE")]
+        for_tenants=True, kinds=WEBHOOKS, flags="--ca", metavar="FILE")]
     client_cert_pem: Annotated[str | None, Setting(
         TLS, "Client certificate", "A client certificate, in PEM.",
-        for_tenants=True, flags="--client-cert", metavar="FILE")]
+        for_tenants=True, kinds=WEBHOOKS, flags="--client-cert", metavar="FILE")]
     pinned_cert_sha256: Annotated[Names | None, Setting(
         TLS, "Pins", "The SHA-256 of the server's certificate.",
-        for_tenants=True, flags="--pin", metavar="SHA256")]
+        for_tenants=True, kinds=WEBHOOKS, flags="--pin", metavar="SHA256")]
     client_key_ref: Annotated[str | None, Setting(
-        TLS, "Client key", "file:///PATH or kms://ARN.", metavar="REF")]
+        TLS, "Client key", "file:///PATH or kms://ARN.", kinds=WEBHOOKS, metavar="REF")]
 
 
 class WriteOnly(TypedDict, total=False):
     secret: Annotated[str | None, Setting(
-        EVENTS, "Signing secret", "Generated if left out.", for_tenants=True, sealed="values")]
+        AUTH, "Signing secret", "Generated if left out.",
+        for_tenants=True, kinds=WEBHOOKS, sealed="values")]
     headers: Annotated[Headers | None, Setting(
-        REQUEST, "Extra headers", "Such as Authorization: Bearer …",
-        for_tenants=True, sealed="values", flags="--header", metavar="'NAME: VALUE'")]
+        AUTH, "Extra headers", "Such as Authorization: Bearer …", for_tenants=True,
+        kinds=WEBHOOKS, sealed="values", flags="--header", metavar="'NAME: VALUE'")]
     options: Annotated[Options | None, Setting(
         BROKER, "Client options", "Of a broker's client, such as security.protocol=SSL.",
-        sealed="JSON values", flags="--option", metavar="NAME=VALUE")]
+        kinds=BROKERS, sealed="JSON values", flags="--option", metavar="NAME=VALUE")]
     client_key_pem: Annotated[str | None, Setting(
-        None, "Private key", "The key to encrypt with KMS. It is not stored as it is.",
-        flags="--client-key", metavar="FILE")]
+        TLS, "Private key", "The key to encrypt with KMS. It is not stored as it is.",
+        kinds=WEBHOOKS, flags="--client-key", metavar="FILE")]
     client_key_ciphertext: Annotated[str | None, Setting(
-        None, "Encrypted key", "The key as KMS has encrypted it, in base64.", metavar="BASE64")]
+        TLS, "Encrypted key", "The key as KMS has encrypted it, in base64.",
+        kinds=WEBHOOKS, metavar="BASE64")]
 
 
 class Addressed(TypedDict, total=False):
@@ -144,7 +174,9 @@ GivenDuration: TypeAlias = str | float | timedelta
 
 
 class NewSettings(
-    Visible[GivenDuration, str | Sequence[GivenDuration], str | Sequence[str], Label],
+    Visible[
+        GivenDuration, str | Sequence[GivenDuration], str | Sequence[str], Label, OAuth2 | Options
+    ],
     WriteOnly,
     total=False,
 ):
@@ -167,17 +199,20 @@ class DeclaredSettings(TypedDict, total=False):
     max_attempts: int
     retry_schedule: str | Sequence[GivenDuration]
     timeout: GivenDuration
+    expire_after: GivenDuration
     rate_limit: float
     max_in_flight: int
     ordered: bool
     hold_on_dead_letter: bool
 
 
-class ShownSettings(Addressed, Visible[timedelta, list[timedelta], list[str], str], total=False):
+class ShownSettings(
+    Addressed, Visible[timedelta, list[timedelta], list[str], str, OAuth2], total=False
+):
     """As `Admin` returns them."""
 
 
-class OpenedSettings(Addressed, Visible[float, list[float], list[str], str], total=False):
+class OpenedSettings(Addressed, Visible[float, list[float], list[str], str, OAuth2], total=False):
     """As destinations get them: with secrets opened, and durations in seconds."""
 
     secret: str
@@ -215,6 +250,7 @@ _KINDS: tuple[Any, ...] = (
     Durations,
     Names,
     Tenant,
+    Client,
     Headers,
     Options,
 )

@@ -1,7 +1,7 @@
 """Reads a subscription's settings as people write them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -11,9 +11,10 @@ from pydantic import BeforeValidator, ConfigDict, PlainSerializer, ValidationErr
 from outbox_relay.errors import InvalidInput
 from outbox_relay.settings import split_commas
 from outbox_relay.subscriptions import model
+from outbox_relay.subscriptions.transforms import Transform
 from outbox_relay.values.jsonable import from_json, to_json
 from outbox_relay.values.labels import label_text
-from outbox_relay.values.times import parse_duration
+from outbox_relay.values.times import parse_duration, split_durations
 
 
 def read_json(value: Any) -> Any:
@@ -56,6 +57,22 @@ def _check_headers(headers: dict[str, str]) -> dict[str, str]:
     return headers
 
 
+def _check_certificates(pem: str) -> str:
+    from cryptography import x509
+
+    try:
+        if "PRIVATE KEY" not in pem:  # which the table refuses by name
+            x509.load_pem_x509_certificates(pem.encode("ascii", "ignore"))
+    except (ValueError, x509.InvalidVersion):
+        raise InvalidInput("holds no readable PEM certificate") from None
+    return pem
+
+
+def _check_transform(expression: str) -> str:
+    Transform(expression)
+    return expression
+
+
 _Interval = Annotated[
     timedelta,
     BeforeValidator(parse_duration, json_schema_input_type=str | float),
@@ -63,37 +80,49 @@ _Interval = Annotated[
 ]
 _READERS: dict[Any, Any] = {
     model.Duration: _Interval,
-    model.Durations: Annotated[list[_Interval], BeforeValidator(split_commas)],
+    model.Durations: Annotated[list[_Interval], BeforeValidator(split_durations)],
     model.Names: Annotated[list[str], BeforeValidator(split_commas)],
     model.Tenant: Annotated[str, BeforeValidator(lambda value: label_text("tenant", value))],
     model.Headers: Annotated[
         dict[str, str], BeforeValidator(_from_header_lines), pydantic.AfterValidator(_check_headers)
     ],
     model.Options: Annotated[
-        dict[str, str | bool | int | float], BeforeValidator(_from_option_lines)
+        dict[str, str | bool | int | float | None], BeforeValidator(_from_option_lines)
     ],
+    model.Client: Annotated[model.OAuth2, BeforeValidator(_from_option_lines)],
     model.Json: Annotated[Any, BeforeValidator(read_json)],
+}
+_CHECKED: dict[str, Any] = {
+    "ca_pem": Annotated[str, pydantic.AfterValidator(_check_certificates)],
+    "client_cert_pem": Annotated[str, pydantic.AfterValidator(_check_certificates)],
+    "transform": Annotated[str, pydantic.AfterValidator(_check_transform)],
 }
 _DEFINITIONS: dict[str, Any] = {
     name: (
-        _READERS.get(field.kind, field.kind) | None,
+        _CHECKED.get(name, _READERS.get(field.kind, field.kind)) | None,
         pydantic.Field(None, description=field.setting.help),
     )
     for name, field in model.FIELDS.items()
 }
-GivenSettings = create_model(
-    "GivenSettings",
-    __config__=ConfigDict(extra="forbid", allow_inf_nan=False),
-    __doc__="Only the settings that are given are written. Null clears one.",
-    **_DEFINITIONS,
-)
+
+
+def settings_model(name: str, fields: Iterable[str], **more: Any) -> Any:
+    return create_model(
+        name,
+        __config__=ConfigDict(extra="forbid", allow_inf_nan=False),
+        __doc__="Only the settings that are given are written. Null clears one.",
+        **{field: _DEFINITIONS[field] for field in fields} | more,
+    )
+
+
+_GivenSettings = settings_model("GivenSettings", model.FIELDS)
 _DOCUMENTS = {name for name, field in model.FIELDS.items() if field.kind is model.Json}
 
 
 def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The given settings, as JSON for the table's columns."""
     try:
-        parsed = GivenSettings(**given)
+        parsed = _GivenSettings(**given)
         plain: dict[str, Any] = parsed.model_dump(
             mode="json", exclude_unset=True, exclude=_DOCUMENTS
         )
@@ -101,7 +130,8 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         first = error.errors()[0]
         unknown = first["type"] == "extra_forbidden"
         reason = "no such field" if unknown else first["msg"].removeprefix("Value error, ")
-        raise InvalidInput(f"{first['loc'][0]}: {reason}") from None
+        where = first["loc"][: 2 if first["loc"][0] == "oauth2" else 1]
+        raise InvalidInput(f"{': '.join(map(str, where))}: {reason}") from None
     except ValueError:
         raise InvalidInput("a field holds a value that cannot be stored") from None
     # Pydantic would write a document's exact numbers as text.

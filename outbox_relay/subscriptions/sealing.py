@@ -11,16 +11,27 @@ from psycopg.types.json import Jsonb
 
 from outbox_relay.db.executor import Executor
 from outbox_relay.db.queries import load_queries, with_columns
-from outbox_relay.errors import OutboxError
+from outbox_relay.errors import InvalidInput, OutboxError
 from outbox_relay.subscriptions.keyring import CannotOpen, Keyring
 from outbox_relay.subscriptions.model import FIELDS
-from outbox_relay.subscriptions.signing import secret_key
+from outbox_relay.subscriptions.signing import public_key, secret_key
 from outbox_relay.values.jsonable import from_json, to_json
 
 _SQL = load_queries("sealing")
 _SEALED = {name: field.setting.sealed for name, field in FIELDS.items() if field.setting.sealed}
 _NOT_TEXT = "\0"  # which no stored text can hold
-_COLUMNS = [*_SEALED, "old_secrets"]
+_COLUMNS = [*_SEALED, "old_secrets", "public_key"]
+
+
+def secret_parts(row: Mapping[str, Any]) -> list[str]:
+    parts: list[str] = []
+
+    def note(text: str) -> str:
+        parts.append(text)
+        return text
+
+    map_secrets(row, note)
+    return parts
 
 
 def replace_credentials(url: str, change: Callable[[str], str]) -> str:
@@ -38,6 +49,8 @@ def map_secrets(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[st
             changed[name] = replace_credentials(value, change)
         elif part == "JSON values":
             changed[name] = {key: _change_json(item, change) for key, item in value.items()}
+        elif part == "client_secret":
+            changed[name] = {k: change(v) if k == part else v for k, v in value.items()}
         elif isinstance(value, dict):
             changed[name] = {key: change(text) for key, text in value.items()}
         else:
@@ -63,7 +76,10 @@ def open_row(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
 
 
 def _sealed_columns(row: Mapping[str, Any], keyring: Keyring) -> dict[str, Any]:
-    sealed = map_secrets(open_row(row, keyring), lambda text: keyring.seal(text, str(row["id"])))
+    opened = open_row(row, keyring)
+    sealed = map_secrets(opened, lambda text: keyring.seal(text, str(row["id"])))
+    with suppress(InvalidInput):  # such a key is reported when it is used
+        sealed["public_key"] = public_key(opened["secret"], row["signing"])
     return {name: sealed[name] for name in _COLUMNS}
 
 

@@ -13,7 +13,7 @@ from outbox_relay.db.connections import connect_async
 from outbox_relay.db.deadlines import Deadline
 from outbox_relay.db.queries import load_queries
 from outbox_relay.runtime.serving import serve
-from outbox_relay.settings import Address
+from outbox_relay.settings import Settings
 from outbox_relay.telemetry.metrics import Metrics
 from outbox_relay.telemetry.stats import Report
 
@@ -21,8 +21,9 @@ from outbox_relay.telemetry.stats import Report
 class _Gauges:
     """Counting a large backlog is slow, so it gets at most a hundredth of the time."""
 
-    def __init__(self, database_url: str) -> None:
-        self._url = database_url
+    def __init__(self, settings: Settings) -> None:
+        self._url, self._retention = settings.database_url, settings.retention
+        self.abandoned: dict[str, float] = {}
         self._values: dict[str, float] = {}
         self._fresh_until = 0.0
         self._lock = asyncio.Lock()
@@ -30,7 +31,7 @@ class _Gauges:
     async def read(self) -> dict[str, float]:
         async with self._lock:
             if time.monotonic() >= self._fresh_until:
-                self._values = {}  # no figure is better than a stale one
+                self._values, self.abandoned = {}, {}  # no figure is better than a stale one
                 with suppress(psycopg.Error):
                     await self._refresh()
             return self._values
@@ -41,22 +42,25 @@ class _Gauges:
             async with Deadline(conn, 5):
                 cursor = conn.cursor(row_factory=dict_row)
                 await cursor.execute(load_queries("relay")["gauges"], binary=True)
+                query = load_queries("relay")["abandoned"]
+                abandoned = await conn.execute(query, [self._retention], binary=True)
+            self.abandoned = dict(await abandoned.fetchall())
             self._values = {name: float(n) for name, n in (await cursor.fetchall())[0].items()}
             self._fresh_until = started + min(60, 100 * (time.monotonic() - started))
 
 
 @asynccontextmanager
 async def serve_telemetry(
-    address: Address | None, database_url: str, reports: Callable[[], list[Report]]
+    settings: Settings, reports: Callable[[], list[Report]]
 ) -> AsyncIterator[None]:
-    if address is None:
+    if (address := settings.metrics_address) is None:
         yield
         return
-    gauges = _Gauges(database_url)
+    gauges = _Gauges(settings)
 
     async def metrics(_: web.Request) -> web.Response:
         values = await gauges.read()
-        body = Metrics(reports(), values).render()
+        body = Metrics(reports(), values, gauges.abandoned).render()
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def healthz(_: web.Request) -> web.Response:

@@ -29,8 +29,10 @@ _GAUGES = {
 class Metrics(Collector):
     """The sum over a process's workers. The gauges describe the database, so replicas agree."""
 
-    def __init__(self, reports: Sequence[Report], gauges: Mapping[str, float]) -> None:
-        self._reports, self._gauges = reports, gauges
+    def __init__(
+        self, reports: Sequence[Report], gauges: Mapping[str, float], abandoned: Mapping[str, float]
+    ) -> None:
+        self._reports, self._gauges, self._abandoned = reports, gauges, abandoned
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -38,6 +40,14 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for column, value in self._gauges.items():
             yield GaugeMetricFamily(*_GAUGES[column], value=value)
+        abandoned = GaugeMetricFamily(
+            "webhook_abandoned_seconds",
+            "Age of the queue of each inactive subscription that holds back pruning.",
+            labels=["subscriber"],
+        )
+        for subscriber, seconds in self._abandoned.items():
+            abandoned.add_metric([subscriber], seconds)
+        yield abandoned
         listening = bool(self._reports) and all(report.listening for report in self._reports)
         yield GaugeMetricFamily("webhook_listener_up", "1 if LISTEN works.", value=listening)
         stats = [report.stats for report in self._reports] or [Stats()]

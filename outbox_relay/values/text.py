@@ -36,3 +36,8 @@ def decode_pieces(pieces: Iterator[bytes], name: str) -> Iterator[str]:
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
         raise InvalidInput(f"line {line} of {name} is not UTF-8; save it as UTF-8") from None
+
+
+def counted(number: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
+    return f"{number:,} {noun if number == 1 else plural}"

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 from outbox_relay.errors import InvalidInput
 
@@ -35,6 +36,19 @@ def parse_duration(value: str | float | timedelta) -> timedelta:
     if not 0 <= seconds <= _LONGEST.total_seconds():
         raise InvalidInput("a duration must be between 0 and 100 years")
     return timedelta(seconds=seconds)
+
+
+def split_durations(value: object) -> object:
+    """Commas or spaces part them. Units that only go down, as in `1m 30s`, are of one duration."""
+    if not isinstance(value, str):
+        return value
+    durations: list[str] = []
+    for piece in filter(None, map(str.strip, value.split(","))):
+        words = re.split(r"(?<=[A-Za-z])\s+|(?<=\b0)\s+(?=\d)", piece)
+        units = [_SECONDS.get(unit, 0) for _, unit in re.findall(_PART, piece.lower())]
+        is_one = "0" not in words and all(a > b for a, b in pairwise(units))
+        durations += [piece] if is_one else words
+    return durations
 
 
 def parse_timestamp(value: str | datetime) -> datetime:
@@ -76,3 +90,12 @@ def format_duration(seconds: float) -> str:
     (unit, size), (next_unit, next_size) = units[first : first + 2]
     whole, rest = int(seconds // size), int(seconds % size // next_size)
     return f"{whole}{unit} {rest}{next_unit}" if rest else f"{whole}{unit}"
+
+
+def exact_duration(duration: timedelta) -> str:
+    """As `parse_duration` reads it: `1h30m`, `250ms`."""
+    left, text = duration // timedelta(microseconds=1), ""
+    for unit in ("d", "h", "m", "s"):
+        whole, left = divmod(left, int(_SECONDS[unit]) * 10**6)
+        text += f"{whole}{unit}" if whole else ""
+    return text + (f"{left / 1000:g}ms" if left else "") or "0s"

@@ -1,88 +1,125 @@
-"""The API takes a bearer token. A browser trades the token for a signed cookie, once."""
+"""Who may come in. The API takes a bearer token, and a browser trades one for a session."""
 
 import hmac
 import re
-import secrets
-import time
+from contextlib import AsyncExitStack
+from datetime import timedelta
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
+from fastapi import APIRouter, Form, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.middleware.base import RequestResponseEndpoint
 
-from outbox_relay.web.errors import is_api, refuse
+from outbox_relay.admin.passes import digest
+from outbox_relay.web.errors import FAILURES, answer_failure, is_api, refuse
 from outbox_relay.web.rendering import redirect, render
+from outbox_relay.web.site import own_path, site_of
+from outbox_relay.web.submissions import is_own_form
 
-_COOKIE = "outbox_session"
-_SESSION_SECONDS = 12 * 3600
+_CONSOLE_SESSION = timedelta(hours=12)
+_COOKIE_SECONDS = 7 * 86400  # the session itself ends when Postgres says so
 _OTHER_SITES = ("cross-site", "same-site")
-_BEARER = "bearer"  # in place of a form's token: no other site can make a browser send that header
 router = APIRouter()
 
 
-async def require_token(request: Request, proceed: RequestResponseEndpoint) -> Response:
+async def admit(request: Request, proceed: RequestResponseEndpoint) -> Response:
     """Before routing, so that no route can be added without it."""
+    site, path = site_of(request), own_path(request)
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    session, path = request.cookies.get(_COOKIE, ""), request.scope["path"]
-    if scheme.lower() == "bearer" and _same(request, bearer.strip(), request.app.state.token):
-        request.state.csrf = _BEARER
-    elif request.method == "POST" and request.headers.get("Sec-Fetch-Site") in _OTHER_SITES:
-        return refuse(request, 403, "This form was sent from another site")
-    elif path.startswith("/static/") or (request.method, path) == ("POST", "/sign-in"):
-        pass
-    elif not is_api(request) and _is_valid(request, session):
-        request.state.csrf = _sign(request, f"form {session}")
-    else:
-        return refuse(request, 401, "The admin token is needed")
-    return await proceed(request)
+    bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+    if (
+        not bearer
+        and request.method == "POST"
+        and request.headers.get("Sec-Fetch-Site") in _OTHER_SITES
+    ):
+        return await refuse(request, 403, "This form was sent from another site", keep=False)
+    if path.startswith("/static/") or (request.method, path) == ("POST", "/sign-in"):
+        return await proceed(request)
+    if bearer and site.admin_token and _is_same(bearer, site.admin_token):
+        return await proceed(_let_in(request, "", bearer, has_cookie=False))
+
+    # A page goes by its cookie, since a proxy in front may add a bearer token of its own.
+    cookie = "" if is_api(request) else request.cookies.get(site.cookie, "")
+    passes = site.sessions() if cookie or not site.is_portal else site.portal_tokens
+    text = cookie or (bearer if site.is_portal else "")
+    try:
+        async with AsyncExitStack() as stack:
+            if tenant := passes.holder(text):
+                await stack.enter_async_context(site.turns.take(tenant))
+            if tenant is not None and await run_in_threadpool(passes.stands, text):
+                return await proceed(_let_in(request, tenant, text, has_cookie=bool(cookie)))
+    except FAILURES as error:
+        return await answer_failure(request, error)
+    return await refuse(request, 401, "the token is missing, wrong, expired or revoked")
 
 
-async def check_form(request: Request) -> None:
-    if request.method == "POST" and request.state.csrf != _BEARER:
-        sent = str((await request.form()).get("csrf", ""))
-        if not _same(request, sent, request.state.csrf):
-            raise HTTPException(403, "This form is stale; reload its page")
+def _let_in(request: Request, tenant: str, credential: str, has_cookie: bool) -> Request:
+    request.state.tenant, request.state.caller = tenant, digest(f"caller {credential}")
+    # No other site can make a browser send a bearer token.
+    request.state.csrf = digest(f"form {credential}") if has_cookie else ""
+    return request
+
+
+@router.get("/sign-in")
+def signed_in_already(request: Request) -> Response:
+    return redirect(request, "")
 
 
 @router.post("/sign-in")
-def sign_in(
-    request: Request, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = ""
+async def sign_in(
+    request: Request,
+    token: Annotated[str, Form()] = "",
+    next: Annotated[str, Form()] = "",
+    unsent: Annotated[bool, Form()] = False,
 ) -> Response:
+    """With `unsent`, the other fields are of a form that was sent after its session had ended."""
     if not re.fullmatch(r"/(?![/\\]|sign-)[!-~]*", next):  # a path here, never another site
         next = "/"
-    if not _same(request, token.strip(), request.app.state.token):
-        return render(request, "sign_in", status=401, refused=True, next=next)
-    claim = f"{int(time.time()) + _SESSION_SECONDS}.{secrets.token_hex(8)}"
-    response = redirect(next)
+    if not (session := await _open_session(request, token.strip())):
+        form = await request.form() if unsent else None
+        refused = render(request, "sign_in", status=401, refused=True, next=next, unsent=form)
+        _set_cookie(request, refused, "")  # it may be another tenant's
+        return refused
+    response = redirect(request, next[1:], status=307 if unsent else 303)
+    _set_cookie(request, response, session)
+    return response
+
+
+async def _open_session(request: Request, token: str) -> str | None:
+    site = site_of(request)
+    if site.admin_token:
+        is_right = _is_same(token, site.admin_token)
+        return (
+            await run_in_threadpool(site.sessions().issue, _CONSOLE_SESSION) if is_right else None
+        )
+    if not (tenant := site.portal_tokens.holder(token)):
+        return None
+    async with site.turns.take(tenant):
+        return await run_in_threadpool(site.sessions(tenant).issue, parent=token)
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request) -> Response:
+    if not await is_own_form(request):
+        return await refuse(request, 403, "This page is from an earlier session")
+    site, response = site_of(request), redirect(request, "")
+    await run_in_threadpool(site.sessions().end, request.cookies.get(site.cookie, ""))
+    _set_cookie(request, response, "")
+    return response
+
+
+def _set_cookie(request: Request, response: Response, session: str) -> None:
     response.set_cookie(
-        _COOKIE,
-        f"{claim}.{_sign(request, claim)}",
-        max_age=_SESSION_SECONDS,
+        site_of(request).cookie,
+        session,
+        max_age=_COOKIE_SECONDS if session else 0,
+        path=None,  # so the browser takes this page's directory, whatever prefix that has
         httponly=True,
         samesite="lax",
         secure="https" in (request.url.scheme, request.headers.get("Origin", "")[:5]),
     )
-    return response
 
 
-@router.post("/sign-out", dependencies=[Depends(check_form)])
-def sign_out() -> Response:
-    response = redirect("/")
-    response.delete_cookie(_COOKIE)
-    return response
-
-
-def _is_valid(request: Request, session: str) -> bool:
-    parts = re.fullmatch(r"(([0-9]{1,12})\.\w+)\.(\w+)", session)
-    if not parts or not _same(request, parts[3], _sign(request, parts[1])):
-        return False
-    return int(parts[2]) > time.time()
-
-
-def _sign(request: Request, text: str) -> str:
-    key = request.app.state.token.encode()
-    return hmac.digest(key, text.encode(errors="replace"), "sha256").hex()
-
-
-def _same(request: Request, given: str, expected: str) -> bool:
+def _is_same(given: str, expected: str) -> bool:
     """In constant time, whatever their lengths."""
-    return hmac.compare_digest(_sign(request, given), _sign(request, expected))
+    return hmac.compare_digest(digest(given), digest(expected))

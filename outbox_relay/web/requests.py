@@ -1,27 +1,14 @@
-"""What the API and the pages take."""
+"""What the API takes."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, Request
-from fastapi.datastructures import FormData
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
-from outbox_relay.admin import Admin
-from outbox_relay.subscriptions.reading import GivenSettings
+from outbox_relay.subscriptions.model import FIELDS
+from outbox_relay.subscriptions.reading import settings_model
 
-
-async def _admin(request: Request) -> Admin:
-    admin: Admin = request.app.state.admin
-    return admin
-
-
-async def _form(request: Request) -> FormData:
-    return await request.form()
-
-
-FormFields = Annotated[FormData, Depends(_form)]
-TheAdmin = Annotated[Admin, Depends(_admin)]
+_TIME = "2027-01-31T09:00Z, or 6h for six hours ago."
 
 
 def keywords(given: BaseModel) -> Any:
@@ -29,46 +16,82 @@ def keywords(given: BaseModel) -> Any:
     return {k: v for k, v in given if v is not None or k in given.model_fields_set}
 
 
+def fetch_page(
+    search: Callable[..., Sequence[Any]], cursor_column: str, limit: int, **given: Any
+) -> dict[str, Any]:
+    rows = search(**given, limit=limit + 1)
+    next_cursor = rows[limit - 1][cursor_column] if len(rows) > limit else None
+    return {"items": rows[:limit], "next_cursor": next_cursor}
+
+
+def fetch_subscriptions(
+    subscriptions: Any,
+    limit: int,
+    cursor: int | None = None,
+    before: int | None = None,
+    **given: Any,
+) -> dict[str, Any]:
+    """A page that has the total, and the way back."""
+    rows = subscriptions.list(**given, cursor=cursor, before=before, limit=limit + 1)
+    is_backwards, has_more = before is not None, len(rows) > limit
+    items = rows[-limit:] if is_backwards else rows[:limit]
+    has_earlier, has_later = (has_more, True) if is_backwards else (cursor is not None, has_more)
+    return {
+        "items": items,
+        "next_cursor": items[-1]["cursor"] if items and has_later else None,
+        "previous_cursor": items[0]["cursor"] if items and has_earlier else None,
+        "total": subscriptions.count(**given),
+    }
+
+
 class Shape(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class FromSearchForm(BaseModel):
-    """A form sends its empty fields too, and a page's address may have more than its search."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_filled_fields(cls, given: dict[str, Any]) -> dict[str, Any]:
-        known = {k: str(v).strip() for k, v in given.items() if k in cls.model_fields}
-        return {name: value for name, value in known.items() if value}
-
-
-class Paging(Shape):
-    cursor: int | None = Field(None, ge=0, lt=2**63, description="A page's `next_cursor`.")
+class Limited(Shape):
     limit: int = Field(50, ge=1, le=1000)
 
-    def fetch(self, search: Callable[..., Sequence[Any]], cursor_column: str) -> dict[str, Any]:
-        rows = search(**keywords(self) | {"limit": self.limit + 1})
-        next_cursor = rows[self.limit - 1][cursor_column] if len(rows) > self.limit else None
-        return {"items": rows[: self.limit], "next_cursor": next_cursor}
+
+class Paging(Limited):
+    cursor: int | None = Field(None, ge=0, lt=2**63, description="A page's `next_cursor`.")
+
+
+class Times(Shape):
+    since: str | None = Field(None, description=_TIME)
+    until: str | None = Field(None, description=_TIME)
+
+
+class StatusQuery(Shape):
+    limit: int | None = Field(None, ge=1, le=1000, description="Of the worst subscriptions.")
 
 
 class SubscriptionQuery(Paging):
+    before: int | None = Field(None, ge=0, lt=2**63, description="A page's `previous_cursor`.")
     search: str | None = None
+    tenant: str | None = None
+    health: str | None = None
 
 
-class EventQuery(Paging):
+class EventQuery(Paging, Times):
     text: str | None = Field(None, description="An id, type, key, tenant or idempotency key.")
     type: str | None = None
     key: str | None = None
     tenant: str | None = None
+    subscription: str | None = None
+    status: str | None = None
 
 
-class DeadLetterFilters(Shape):
+class DeliveryQuery(Limited, Times):
+    cursor: str | None = Field(None, description="A page's `next_cursor`.")
+    subscription: str | None = None
+    status: str | None = Field(None, description="Or `retrying`: pending, and has failed.")
+    type: str | None = None
+
+
+class DeadLetterFilters(Times):
     subscription: str | None = None
     error_code: str | None = None
-    since: str | None = Field(None, description="2027-01-31T09:00Z, or 6h for six hours ago.")
-    until: str | None = None
+    through: int | None = Field(None, ge=0, lt=2**63, description="The newest id to include.")
 
 
 class DeadLetterQuery(Paging, DeadLetterFilters):
@@ -88,24 +111,21 @@ class Erasure(Shape):
     dry_run: bool = False
 
 
-class Replay(Erasure):
+class Replay(Erasure, Times):
     subscription: str | None = None
     type: str | None = None
-    since: str | None = None
-    until: str | None = None
     all: bool = False
     new_ids: bool = False
 
 
-_Settings: Any = GivenSettings  # made at run time, so a type checker cannot extend it
-
-
-class NewSubscription(_Settings):  # type: ignore[misc]
-    url: str
-
-
-class SubscriptionChange(_Settings):  # type: ignore[misc]
-    grace: str | None = Field(None, description="How long an old certificate stays a fallback.")
+def subscription_shapes(for_tenants: bool) -> tuple[Any, Any]:
+    """Of a new one, and of a change."""
+    names = [name for name, field in FIELDS.items() if field.setting.for_tenants or not for_tenants]
+    grace = Field(None, description="For an old client certificate, or kind of signature.")
+    return (
+        settings_model("NewSubscription", names, url=(str, ...)),
+        settings_model("SubscriptionChange", names, grace=(str | None, grace)),
+    )
 
 
 class Rotation(Shape):
@@ -113,5 +133,32 @@ class Rotation(Shape):
     grace: str = "24h"
 
 
+class Resumption(Shape):
+    skip_backlog: bool = False
+
+
+class Recovery(Shape):
+    since: str = Field(description=_TIME)
+    dry_run: bool = False
+
+
+class Resending(Shape):
+    new_id: bool = False
+
+
 class Removal(Shape):
     force: bool = False
+
+
+class Publication(Shape):
+    description: str | None = None
+    json_schema: Any = Field(None, alias="schema")
+    example: Any = None
+
+
+class OfTenant(Shape):
+    tenant: str
+
+
+class PortalTokenRequest(OfTenant):
+    ttl: str = "1h"

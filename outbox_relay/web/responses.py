@@ -54,6 +54,15 @@ class Page(BaseModel, Generic[T]):
     next_cursor: int | None
 
 
+class DeliveryPage(BaseModel):
+    items: list[records.LoggedDelivery]
+    next_cursor: str | None
+
+
+class Token(BaseModel):
+    token: str
+
+
 class Count(BaseModel):
     count: int
 
@@ -68,6 +77,7 @@ def _in_json(name: str, hint: Any) -> tuple[Any, Any]:
         model.Durations: list[float],
         model.Names: list[str],
         model.Tenant: str,
+        model.Client: model.OAuth2,
     }
     if variables := getattr(hint, "__parameters__", ()):
         hint = hint[tuple(forms[variable] for variable in variables)]
@@ -78,3 +88,8 @@ _FIELDS: Any = {
     name: _in_json(name, hint) for name, hint in get_type_hints(records.Subscription).items()
 }
 Subscription: Any = create_model("Subscription", **_FIELDS)
+
+
+class SubscriptionPage(Page[Subscription]):
+    previous_cursor: int | None
+    total: int

@@ -13,7 +13,8 @@ create type outbox.health as (
     event_seq bigint,
     lease bigint,
     seconds real,
-    url text -- that asked for the hold, which counts for any version with that URL
+    url text, -- that asked for the hold, which counts for any version with that URL
+    error text -- of the last failure
 );
 
 -- The reports that would change something, and that come from the present version and lease.
@@ -38,6 +39,7 @@ begin
     s.consecutive_failures := 0;
     s.probes := 0;
     s.probe_at := null;
+    s.last_error := null;
     s.failing_since := null;
     s.failing_event := null;
     s.outage_since := null;
@@ -54,6 +56,7 @@ begin
         when not h.several_failed and (s.failing_since is null or s.failing_event = h.event_seq) then h.event_seq
     end;
     s.failing_since := coalesce(s.failing_since, now());
+    s.last_error := h.error;
     s.consecutive_failures := least(greatest(s.consecutive_failures, 0), 2000000000) + h.failures;
     if s.consecutive_failures >= threshold then
         s.probe_at := now() + make_interval(secs => least(60, 2 ^ least(s.probes, 6)));
@@ -105,7 +108,7 @@ begin
     end if;
     update outbox.subscriptions t
     set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
-        failing_since = s.failing_since, failing_event = s.failing_event,
+        failing_since = s.failing_since, failing_event = s.failing_event, last_error = s.last_error,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
 

@@ -31,6 +31,11 @@ return (
     from unnest(needs) need
 );
 
+-- Why nothing can be sent to a subscription, given how many relays run and whether one can serve it.
+create function outbox.why_stopped(fault text, needs text[], relays bigint, is_served boolean) returns text language sql immutable
+return coalesce(fault, case when relays = 0 then 'no relay is running'
+                            when not is_served then 'no running relay has ' || outbox.in_words(needs) end);
+
 create function outbox.broker_problem(s outbox.subscriptions) returns text language plpgsql as $$
 declare
     kind constant text := outbox.kind(s.url);
@@ -61,6 +66,22 @@ begin
     end;
 end $$;
 
+create function outbox.oauth2_problem(s outbox.subscriptions) returns text language plpgsql as $$
+begin
+    return case
+    when jsonb_typeof(s.oauth2) <> 'object' then 'oauth2 must be a JSON object'
+    when not s.oauth2 ?& '{token_url, client_id, client_secret}' then 'oauth2 needs token_url, client_id and client_secret'
+    when s.oauth2 - '{token_url, client_id, client_secret, scope, audience}'::text[] <> '{}'
+        then 'oauth2 takes only token_url, client_id, client_secret, scope and audience'
+    when exists (select from jsonb_each(s.oauth2) where jsonb_typeof(value) <> 'string' or length(value #>> '{}') not between 1 and 8192)
+        then 'the values of oauth2 must be text of 1 to 8192 characters'
+    when s.oauth2 ->> 'token_url' !~* E'^https?://[^/?#@\\s]+([/?#]\\S*)?$'
+        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with no credentials or spaces'
+    when s.url <> outbox.without_credentials(s.url) or exists (select from jsonb_object_keys(s.headers) h where lower(h) = 'authorization')
+        then 'oauth2 sets the Authorization header, so url and headers cannot also give credentials'
+    end;
+end $$;
+
 create function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
 declare
     header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
@@ -69,7 +90,7 @@ declare
     is_broker constant boolean := outbox.is_broker(outbox.kind(s.url));
 begin
     return case
-    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler or a broker'
+    when s.self_service and not is_webhook then 'url must be HTTP for self_service: a tenant cannot have a handler or a broker'
     when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
     when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
@@ -78,7 +99,10 @@ begin
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
     when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
-    when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
+    when s.batch_size > 1 and is_webhook and s.envelope in ('event', 'raw')
+        then 'batch_size over 1 needs the standard or the cloudevents envelope'
+    when not is_webhook and (s.oauth2 is not null or s.signing <> 'hmac') then 'oauth2 and signing need an HTTP url'
+    when not (is_webhook or is_broker) and s.transform is not null then 'transform does not apply to a handler'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
     when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
@@ -105,5 +129,6 @@ begin
         then 'client_key_ciphertext goes with a kms:// client_key_ref'
     when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
         then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    when s.oauth2 is not null then outbox.oauth2_problem(s)
     end;
 end $$;

@@ -17,6 +17,11 @@ begin
     return patterns;
 end $$;
 
+-- For searches: `wanted` is a name, a pattern, or null for any. Postgres inlines this.
+create function outbox.is_of_type(event_type text, wanted text) returns boolean language sql immutable
+return wanted is null or wanted = '*' or event_type = wanted collate "C"
+    or (right(wanted, 2) = '.*' and starts_with(event_type, left(wanted, -1) collate "C"));
+
 -- The subscriptions whose tenant ('' for none) and patterns fit. Postgres inlines this.
 create function outbox.candidates(event_tenant text, event_type text) returns setof integer
 language sql stable as $$

@@ -24,7 +24,7 @@ begin
              where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
     update outbox.pending p
     set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
-        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
+        lost_leases = 0, watched = false, queued_at = now(), message_id = coalesce(m.message_id, p.message_id)
     from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
     perform outbox.enqueue(fresh), outbox.ask_for_sweep();
     return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
@@ -93,5 +93,44 @@ begin
     call outbox.begin_read_committed();
     perform outbox.borrow_lanes();
     select * into done, rest from outbox.replay_some(seqs, target, new_ids);
+    commit;
+end $$;
+
+-- Makes these events' deliveries to one subscription due now, whatever has become of them. A delivery
+-- keeps its id and its chunks, unless `new_ids`. The caller holds the lanes' lock.
+create function outbox.resend_some(seqs bigint[], target integer, new_ids boolean) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    waiting constant tid[] := array(
+        select ctid from outbox.pending p
+        where event_seq = any(seqs) and subscription = target and due > now() and outbox.is_free(lease_until)
+          and (select deliver_at > now() from outbox.events where seq = p.event_seq) is not true
+        for update
+    );
+begin
+    update outbox.pending set due = clock_timestamp() where ctid = any(waiting);
+    update outbox.subscriptions set probe_at = now() where number = (
+        select number from outbox.subscriptions where number = target and probe_at > now() for no key update skip locked
+    );
+    return cardinality(waiting) + outbox.requeue(array(
+        select (e.seq, e.id, target, octet_length(e.payload::text),
+                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end, e.deliver_at, false,
+                case when new_ids then outbox.new_id() else letter.message_id end,
+                (select min(size_cap) from outbox.attempt_log where event_seq = e.seq and subscription = target and not new_ids)
+               )::outbox.match
+        from outbox.subscriptions s, outbox.events e
+        left join lateral (select message_id from outbox.dead where event_seq = e.seq and subscription = target
+                           order by id desc limit 1) letter on true
+        where s.number = target and e.seq = any(seqs) and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+    ));
+end $$;
+
+create procedure outbox.resend(seqs bigint[], target integer, new_ids boolean, inout done integer = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.resend_some(seqs, target, new_ids);
     commit;
 end $$;

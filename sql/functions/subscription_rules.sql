@@ -10,6 +10,7 @@ begin
     end if;
     s.topic := btrim(s.topic);
     s.envelope := lower(btrim(s.envelope));
+    s.signing := lower(btrim(s.signing));
     s.body_signature := nullif(lower(btrim(s.body_signature)), 'none');
     if s.event_types is not null then
         s.event_types := array(select btrim(t) from unnest(s.event_types) t);
@@ -33,7 +34,7 @@ declare
         select min(key) from jsonb_each(to_jsonb(s)) where value = 'null' and key in (
             'id', 'url', 'active', 'envelope', 'ordered', 'hold_on_dead_letter', 'batch_size',
             'retry_client_errors', 'created_at', 'consecutive_failures', 'probes', 'version',
-            'secret_is_text', 'old_secrets', 'self_service', 'operator_limits'
+            'secret_is_text', 'old_secrets', 'self_service', 'operator_limits', 'signing', 'applied', 'paused_with_all'
         )
     );
 begin
@@ -50,7 +51,13 @@ begin
     when s.secret = '' then 'secret must not be empty'
     when starts_with(s.secret, 'whsec_') and (s.secret !~ '^whsec_[A-Za-z0-9+/]{2,}={0,2}$' or mod(length(s.secret) - 6, 4) <> 0)
         then 'a secret that starts with whsec_ must go on in padded base64'
-    when s.envelope not in ('standard', 'event', 'raw') then 'envelope must be standard, event or raw'
+    when s.signing not in ('hmac', 'ed25519') then 'signing must be hmac or ed25519'
+    when s.signing = 'ed25519' and s.body_signature is not null then 'body_signature needs a shared secret, so signing must be hmac'
+    when s.envelope not in ('standard', 'event', 'raw', 'cloudevents') then 'envelope must be standard, event, raw or cloudevents'
+    when length(s.transform) not between 1 and 16384 then 'transform must be 1 to 16384 characters'
+    when s.transform is not null and (s.envelope <> 'standard' or s.batch_size > 1)
+        then 'transform needs the standard envelope, and a batch_size of 1'
+    when s.expire_after not between '1 second' and '100 years' then 'expire_after must be between a second and 100 years'
     when s.body_signature not in ('hex', 'sha256') then 'body_signature must be hex or sha256'
     when s.batch_size not between 1 and 1000 then 'batch_size must be 1 to 1000'
     when s.timeout not between '1 ms' and '1 day' then 'timeout must be between 1 ms and a day'
@@ -90,6 +97,10 @@ begin
         return 'the id of a subscription cannot change';
     elsif s.filter is distinct from before.filter and outbox.filter_problem(s.filter) is not null then
         return outbox.filter_problem(s.filter);
+    elsif s.signing = 'ed25519' and s.secret is distinct from before.secret and not outbox.is_sealed(s.secret)
+        and s.secret !~ '^whsk_([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==)$'
+    then
+        return 'an Ed25519 secret is whsk_ and the base64 of 32 or 64 bytes';
     elsif before.id is null or (s.tenant is not distinct from before.tenant and s.self_service <= before.self_service) then
         return null;
     end if;

@@ -16,19 +16,24 @@ return (select last_value + is_called::integer from outbox.events_seq_seq);
 create function outbox.with_secrets_in_order(before outbox.subscriptions, s outbox.subscriptions)
 returns outbox.subscriptions language plpgsql as $$
 begin
-    s.secret := coalesce(s.secret,
-        'whsec_' || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
+    if s.signing <> before.signing and s.secret = before.secret then
+        s.secret := null;
+    end if;
+    s.secret := coalesce(s.secret, case s.signing when 'hmac' then 'whsec_' else 'whsk_' end
+        || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
     if s.secret is distinct from before.secret then
         if not outbox.is_sealed(s.secret) then -- replaced by hand, not sealed again or rotated
             s.old_secrets := '[]';
+            s.public_key := null;
         end if;
-        s.secret_is_text := not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
+        s.secret_is_text := s.signing = 'hmac' and not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
         if s.secret_is_text then
             s.secret := 'whsec_' || translate(encode(convert_to(s.secret, 'UTF8'), 'base64'), E'\n', '');
         end if;
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
         or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
+        or not coalesce(outbox.is_sealed(s.oauth2 ->> 'client_secret'), true)
         or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value))
         or exists (select from jsonb_each_text(s.options) o where outbox.is_sealed(o.value) is not true);
 
@@ -47,7 +52,8 @@ create function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version}';
+        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version,
+        last_error}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
@@ -87,9 +93,16 @@ begin
     new := outbox.without_failures(new);
     new.auto_disabled_at := null;
     new.auto_disabled_reason := null;
+    new.paused_with_all := false;
     new.version := outbox.new_version();
     perform outbox.hasten_retries(new.number);
     return new;
+end $$;
+
+create function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$
+begin
+    insert into outbox.removals values (s.number) on conflict do nothing;
+    insert into outbox.former_subscriptions values (s.number, s.id, s.name) on conflict do nothing;
 end $$;
 
 create function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql
@@ -109,7 +122,7 @@ create function outbox.publish_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     if tg_op = 'DELETE' then
-        insert into outbox.removals values (old.number) on conflict do nothing;
+        perform outbox.note_removal(old);
     elsif new.version = old.version then
         return null;
     elsif tg_op = 'INSERT'
@@ -131,7 +144,7 @@ end $$;
 create function outbox.remove_all_subscriptions() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-    insert into outbox.removals select number from outbox.subscriptions on conflict do nothing;
+    perform outbox.note_removal(s) from outbox.subscriptions s;
     perform outbox.ask_for_sweep();
     return null;
 end $$;

@@ -46,6 +46,22 @@ begin
     ));
 end $$;
 
+-- Withdraws deliveries, and records each as discarded for this reason. The caller holds the lanes' lock.
+create function outbox.give_up(deliveries outbox.delivery_key[], code text, reason text) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    recorded integer;
+begin
+    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id, discarded_at)
+    select p.event_seq, p.subscription, attempts, code, reason, size_cap, message_id, now() from unnest(deliveries) d,
+    lateral (select * from outbox.pending where event_seq = d.event_seq and subscription = d.subscription for update) p
+    where not held;
+    get diagnostics recorded = row_count;
+    perform outbox.withdraw(deliveries);
+    return recorded;
+end $$;
+
 create procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
 declare
     held outbox.delivery_key[];
@@ -79,9 +95,7 @@ begin
     perform outbox.borrow_lanes();
     queued := array(select q from unnest(removed) number, outbox.queue_of(number) q limit 5000);
     letters := array(select id from outbox.dead where subscription = any(removed) and open limit 5000);
-    perform outbox.withdraw(queued);
-    insert into outbox.unsent (event_seq) select distinct event_seq from unnest(queued)
-    on conflict (event_seq) do update set finished_at = excluded.finished_at;
+    perform outbox.give_up(queued, 'SUBSCRIPTION_REMOVED', 'its subscription was removed');
     update outbox.dead set discarded_at = now() where id = any(letters);
     if cardinality(queued) + cardinality(letters) = 0 then
         delete from outbox.backfills where subscription = any(removed);

@@ -12,6 +12,7 @@ where outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
       select id from outbox.dead where event_seq in (select seq from outbox.events where id = any(%(event_ids)s::uuid[]))
   )))
   and (%(error_code)s::text is null or d.error_code = upper(%(error_code)s))
+  and (%(through)s::bigint is null or d.id <= %(through)s)
   and d.error_code is distinct from %(except_code)s::text
   and (%(since)s::timestamptz is null or d.created_at >= %(since)s)
   and (%(until)s::timestamptz is null or d.created_at < %(until)s);

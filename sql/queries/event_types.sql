@@ -8,8 +8,9 @@ select outbox.is_pattern(%(name)s) and not starts_with(%(name)s, 'outbox.') as v
 insert into outbox.event_types as t (name, description, schema, example)
 values (%(name)s, %(description)s, %(schema)s, %(example)s)
 on conflict (name) do update
-set description = coalesce(excluded.description, t.description), schema = coalesce(excluded.schema, t.schema),
-    example = coalesce(excluded.example, t.example), provisional = false
+set description = coalesce(excluded.description, case when not %(replace)s then t.description end),
+    schema = coalesce(excluded.schema, case when not %(replace)s then t.schema end),
+    example = coalesce(excluded.example, case when not %(replace)s then t.example end), provisional = false
 returning name, description, schema, example, published_at;
 
 -- name: unpublish

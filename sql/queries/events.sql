@@ -1,14 +1,45 @@
 -- `scope` is the one tenant that the caller may see, or null for all.
 
+-- name: unrouted
+select event_seq, null::integer as subscription from outbox.unrouted;
+
+-- name: unmatched
+select event_seq, null::integer as subscription from outbox.unsent u
+where not exists (select from outbox.delivery_states where event_seq = u.event_seq);
+
+-- name: among_source
+-- {source} is one of the two queries above, or of those that begin deliveries.sql.
+seq in (select event_seq from ({source}) d
+        where %(numbers)s::integer[] is null or subscription is null or subscription = any(%(numbers)s::integer[]));
+
+-- name: visible
+-- {among} is the condition above, or `true`.
+select seq, id, type, key, tenant, idempotency_key from outbox.events
+where outbox.shows_event(%(scope)s, tenant, type, id) and seq < %(before)s and outbox.is_of_type(type, %(type)s)
+  and (%(seqs)s::bigint[] is null or seq = any(%(seqs)s::bigint[]))
+  and (%(key)s::text is null or key = %(key)s) and (%(tenant)s::text is null or tenant = %(tenant)s)
+  and (%(since)s::timestamptz is null or created_at >= %(since)s) and (%(until)s::timestamptz is null or created_at < %(until)s)
+  and {among};
+
+-- name: has_status
+%(state)s::text is null or (
+    select true from outbox.delivery_states d where d.event_seq = seq and d.status = %(state)s
+       and (%(numbers)s::integer[] is null or d.subscription = any(%(numbers)s::integer[])) limit 1
+);
+
+-- name: from_floor
+select array(select seq from (select seq from ({visible}) e where seq >= %(floor)s offset 0) e where {has_status} order by seq) as seqs;
+
+-- name: horizon
+-- No event can still appear below its `floor`, and no delivery can still finish below `oldest_pending`.
+select to_jsonb(outbox.advance_horizon(jsonb_populate_record(null::outbox.horizon, %(horizon)s))) as horizon,
+       (select min(event_seq) from outbox.pending) as oldest_pending;
+
 -- name: search
 -- Each arm of `text` has its own index; one OR over them would read the whole table.
-with visible as not materialized (
-    select seq, id, type, key, tenant, idempotency_key from outbox.events
-    where outbox.shows_event(%(scope)s, tenant, type, id) and seq < %(before)s
-      and (%(type)s::text is null or type = %(type)s) and (%(key)s::text is null or key = %(key)s)
-      and (%(tenant)s::text is null or tenant = %(tenant)s)
-), found as (
-    (select seq from visible where %(text)s::text is null order by seq desc limit %(limit)s)
+with visible as not materialized ({visible}), found as (
+    (select seq from (select seq from visible where %(text)s::text is null order by seq desc offset 0) e
+     where {has_status} order by seq desc limit %(limit)s)
     union (select seq from visible where id = %(id)s)
     union (select seq from visible where key = %(text)s order by seq desc limit %(limit)s)
     union (select seq from (select seq from visible where idempotency_key = %(text)s offset 0) few order by seq desc limit %(limit)s)
@@ -20,38 +51,41 @@ select e.id, e.seq, e.type, e.key, e.tenant, e.idempotency_key, e.created_at, e.
        outbox.read_trace(e.traceparent, null) ->> 2 as trace_id,
        case when exists (select from outbox.unrouted where event_seq = e.seq) then 'unrouted'
             else coalesce((
-                select d.status from outbox.deliveries d join outbox.subscriptions s on s.id = d.subscription_id
-                where d.event_id = e.id and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
+                select d.status from outbox.delivery_states d left join outbox.subscriptions s on s.number = d.subscription
+                where d.event_seq = e.seq and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
+                  and (%(number)s::integer is null or d.subscription = %(number)s)
                 order by array_position(array['failed', 'pending', 'delivered', 'discarded'], d.status) limit 1
             ), 'unmatched') end as status
-from found, lateral (select * from outbox.events where seq = found.seq offset 0) e
+from found, lateral (select * from outbox.events where seq = found.seq and ({has_status}) offset 0) e
 order by e.seq desc;
 
 -- name: details
 select payload::text as payload, case when %(scope)s::text is null then metadata::jsonb end as metadata,
-       exists (select from outbox.live_relays) as has_relay,
+       %(scope)s::text is not null or exists (select from outbox.live_relays) as has_relay,
        exists (select from outbox.backfills where next_seq <= %(seq)s) as backfilling,
        exists (select from outbox.hidden where event_id = id and erased) as erased
 from outbox.events where seq = %(seq)s;
 
 -- name: deliveries
-select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.last_error,
-       d.next_attempt_at, d.delivered_at,
+-- A tenant is not told what is wrong with the installation.
+select d.subscription, coalesce(s.id, former.id) as subscription_id, coalesce(s.name, former.name) as subscription_name,
+       outbox.kind(s.url) as kind, d.status, d.attempts, d.last_error, d.error_code, d.next_attempt_at,
+       case when d.status = 'delivered' then d.finished_at end as delivered_at,
        (select id from outbox.dead where event_seq = %(seq)s and subscription = s.number and open limit 1) as dead_letter_id,
        case when d.status <> 'pending' then null
-            when not outbox.is_free(p.lease_until) then 'a relay is sending it now'
-            when s.fault is not null then 'the subscription is stopped: ' || s.fault
+            when s.id is null then 'its subscription was removed, so it will be discarded'
+            when not outbox.is_free(p.lease_until) then 'it is being sent now'
             when s.auto_disabled_at is not null then 'the subscription is disabled: ' || s.auto_disabled_reason
             when not s.active then 'the subscription is paused'
             when p.due is null then (
-                select 'behind event ' || e.id || ' of the same key'
-                       || case when head.held then ', a dead letter that holds the key' else '' end
+                select 'behind ' || case when outbox.shows_event(%(scope)s, e.tenant, e.type, e.id) then 'event ' || e.id else 'an event' end
+                       || ' of the same key' || case when head.held then ', a dead letter that holds the key' else '' end
                 from outbox.pending head join outbox.events e on e.seq = head.event_seq
                 where head.subscription = p.subscription and head.lane = p.lane order by head.position limit 1
             )
-            when not exists (select from outbox.live_relays) then 'no relay is running'
-            when not exists (select from outbox.live_relays r where s.needs <@ r.abilities)
-                then 'no running relay has ' || outbox.in_words(s.needs)
+            when stop.reason is not null and %(scope)s::text is not null then 'sending is delayed on our side'
+            when s.fault is not null then 'the subscription is stopped: ' || s.fault
+            when stop.reason is not null then stop.reason
             when s.held_until > now() then 'the endpoint has asked for a wait, with Retry-After'
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
             when p.due > clock_timestamp() and p.put_off then 'its destination has asked to try again later'
@@ -59,23 +93,32 @@ select d.subscription_id, s.name as subscription_name, d.status, d.attempts, d.l
             when p.due > clock_timestamp() then 'its deliver_at has not come'
             when s.rate_limit is not null or s.max_in_flight is not null then 'in line, under the subscription''s limits'
             else 'in line' end as waiting
-from outbox.deliveries d
-join outbox.subscriptions s on s.id = d.subscription_id
-left join outbox.pending p on p.event_seq = %(seq)s and p.subscription = s.number
-where d.event_id = %(id)s and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
-order by s.number;
+from outbox.delivery_states d
+left join outbox.subscriptions s on s.number = d.subscription
+left join outbox.former_subscriptions former on former.number = d.subscription
+left join outbox.pending p on p.event_seq = %(seq)s and p.subscription = s.number,
+lateral (select outbox.why_stopped(s.fault, s.needs, count(*), bool_or(s.needs <@ abilities)) from outbox.live_relays) stop (reason)
+where d.event_seq = %(seq)s and outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
+  and (%(number)s::integer is null or d.subscription = %(number)s)
+order by d.subscription;
 
 -- name: attempts
-select a.subscription_id, a.attempt, a.started_at, date_part('epoch', a.duration) as seconds,
-       a.status, a.error_code, a.error, a.response, a.trace_id
-from outbox.attempts a where a.event_id = %(id)s order by a.started_at;
+-- An attempt begins a replay if the delivery had ended before it: in a success, or as a dead letter.
+select subscription, attempt, finished_at - make_interval(secs => seconds) as started_at, seconds::numeric::float8 as seconds,
+       status, error_code, error, response, trace_id,
+       lag(error_code is null, 1, false) over earlier or exists (
+           select from outbox.dead d where d.event_seq = %(seq)s and d.subscription = a.subscription
+              and d.created_at between coalesce(previous, '-infinity') and finished_at
+       ) as is_replay
+from (select *, lag(finished_at) over (partition by subscription order by finished_at) as previous
+      from outbox.attempt_log where event_seq = %(seq)s and (%(number)s::integer is null or subscription = %(number)s)) a
+window earlier as (partition by subscription order by finished_at) order by finished_at;
 
 -- name: selection
 select seq, tenant from outbox.events
 where outbox.shows_event(%(scope)s, tenant, type, id)
   and (%(ids)s::uuid[] is null or id = any(%(ids)s))
-  and (%(type)s::text is null or type = %(type)s
-       or (right(%(type)s, 2) = '.*' and starts_with(type, left(%(type)s, -1))))
+  and outbox.is_of_type(type, %(type)s)
   and (%(key)s::text is null or key = %(key)s) and (%(tenant)s::text is null or tenant = %(tenant)s)
   and (%(since)s::timestamptz is null or created_at >= %(since)s)
   and (%(until)s::timestamptz is null or created_at < %(until)s);

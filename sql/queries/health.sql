@@ -5,10 +5,10 @@ select count(*) as count,
 from outbox.unrouted;
 
 -- name: rates
-select coalesce(sum(delivered) / 60, 0)::float8 as delivered_per_second,
-       coalesce(sum(failed) / 60, 0)::float8 as failed_per_second,
-       sum(latency_sum) / nullif(sum(delivered), 0)::float8 as mean_latency_seconds
-from outbox.tallies where at > now() - interval '1 minute';
+select coalesce(sum(delivered_per_second), 0) as delivered_per_second, coalesce(sum(failed_per_second), 0) as failed_per_second,
+       (select sum(latency_sum) / nullif(sum(delivered), 0)::float8 from outbox.tallies
+        where at > now() - interval '1 minute') as mean_latency_seconds
+from outbox.live_relays;
 
 -- name: relays
 select id, host, pid, version, handlers, listening, started_at from outbox.live_relays order by started_at;
@@ -57,6 +57,9 @@ select rule, count(*), min(event_seq) as first from outbox.violations() group by
 
 -- name: published_by_migration
 select name from outbox.event_types where provisional;
+
+-- name: abandoned
+select * from outbox.abandoned(%(retention)s);
 
 -- name: hiding_policies
 select problem, mend from outbox.hiding_policies();

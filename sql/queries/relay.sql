@@ -21,6 +21,7 @@ call outbox.raise_routing_floor($1::text::json);
 select number, convert_to((to_jsonb(s) - 'filter' || jsonb_build_object(
     'now', now(),
     'kind', outbox.kind(s.url),
+    'source', $5::text,
     'rate_limit', s.rate_limit::numeric,
     'timeout', extract(epoch from coalesce(s.timeout, $2)),
     'max_attempts', coalesce(s.max_attempts, $3),
@@ -61,6 +62,9 @@ call outbox.clear_removed();
 -- name: prune
 call outbox.prune($1, $2::bigint);
 
+-- name: expire
+call outbox.expire($1::interval, $2::bigint);
+
 -- name: prune_erased
 call outbox.prune_erased($1::bigint);
 
@@ -71,14 +75,25 @@ with tally as (
     on conflict (at) do update set delivered = t.delivered + excluded.delivered,
         failed = t.failed + excluded.failed, latency_sum = t.latency_sum + excluded.latency_sum
 )
-insert into outbox.relays (id, host, pid, version, handlers, abilities, lease, timeout, listening, routing_floor, paces)
-values ($1, $2, $3, $4, $5::text[], $6::text[], $7, $8, $9, $10, $14::text::jsonb)
+insert into outbox.relays (id, host, pid, version, handlers, abilities, lease, timeout, listening, routing_floor, paces,
+                           delivered_per_second, failed_per_second)
+values ($1, $2, $3, $4, $5::text[], $6::text[], $7, $8, $9, $10, $14::text::jsonb, $15, $16)
 on conflict (id) do update
-set seen_at = now(), listening = excluded.listening, routing_floor = excluded.routing_floor, paces = excluded.paces
+set seen_at = now(), listening = excluded.listening, routing_floor = excluded.routing_floor, paces = excluded.paces,
+    delivered_per_second = excluded.delivered_per_second, failed_per_second = excluded.failed_per_second
 returning (outbox.installed()).*;
 
 -- name: forget_old_records
-with relays as (delete from outbox.relays where seen_at < now() - interval '1 hour')
+with relays as (delete from outbox.relays where seen_at < now() - interval '1 hour'),
+     passes as (delete from outbox.passes where digest in (
+         select digest from outbox.passes where expires_at < now() for update skip locked
+     )),
+     submissions as (delete from outbox.submissions where made_at < now() - interval '1 day'),
+     allowances as (delete from outbox.allowances where (tenant, action) in (
+         select tenant, action from outbox.allowances where spent_until < now() for update skip locked
+     )),
+     former as (delete from outbox.former_subscriptions
+                where removed_at < coalesce((select created_at from outbox.events order by seq limit 1), now()))
 delete from outbox.tallies where at < now() - interval '25 hours';
 
 -- name: sign_off
@@ -114,3 +129,6 @@ select (select count(*) from outbox.pending where not held) + (select count(*) f
        count(*) filter (where auto_disabled_at is not null) as disabled,
        count(*) filter (where fault is not null) as faulty
 from outbox.subscriptions;
+
+-- name: abandoned
+select id::text, seconds from outbox.abandoned(%s) limit 100;

@@ -1,12 +1,12 @@
 -- name: plain_rows
-select number, id, version, secret_is_text, {columns} from outbox.subscriptions
+select number, id, version, secret_is_text, signing, {columns} from outbox.subscriptions
 where needs_sealing and number > %s::bigint order by number limit 200;
 
 -- name: store_sealed
 select outbox.store_sealed(%s);
 
 -- name: all_rows
-select id, name, version, secret_is_text, {columns} from outbox.subscriptions;
+select id, name, version, secret_is_text, signing, {columns} from outbox.subscriptions;
 
 -- name: store
 update outbox.subscriptions

@@ -29,7 +29,7 @@ BAD_ROWS = [
     ({"headers": {"Webhook-Signature": "hush"}}, "signature"),
     ({"headers": {"x-webhook-signature": "hush"}, "body_signature": "hex"}, "signature"),
     ({"batch_size": 0}, "batch_size"),
-    ({"batch_size": 2, "envelope": "raw"}, "standard envelope"),
+    ({"batch_size": 2, "envelope": "raw"}, "cloudevents envelope"),
     ({"timeout": "0s"}, "timeout"),
     ({"retry_schedule": []}, "retry_schedule"),
     *(({name: 0}, name) for name in ("max_attempts", "rate_limit", "max_in_flight")),

@@ -198,7 +198,7 @@ def test_a_tenant_resumes_what_a_relay_has_disabled(outbox, receiver):
     outbox.emit(tenant="acme")
     outbox.ok("run", "--drain")
     assert theirs.show("s")["health"] == "disabled"
-    assert theirs.resume("s")["health"] == "healthy"
+    assert theirs.resume("s")["active"]
 
 
 @pytest.mark.parametrize("limit", ["rate_limit", "max_in_flight", "max_attempts", "timeout"])

@@ -1,36 +1,29 @@
+import itertools
 import re
 import sys
 
 import httpx
 import jsonschema
 import openapi_spec_validator
-import pytest
-from fastapi.routing import iter_route_contexts
 
+from outbox_relay.subscriptions.model import FIELDS
+from outbox_relay.subscriptions.signing import new_secret
 from outbox_relay.web import console_app
 from tests.support.outbox import wait_until
-
-TOKEN = {"Authorization": "Bearer the-token"}
-
-
-@pytest.fixture
-def api(console):
-    with httpx.Client(base_url=console, headers=TOKEN) as client:
-        yield client
+from tests.support.web import routes_of
 
 
 def test_every_page_and_call_needs_the_token(outbox, console):
-    found = iter_route_contexts(console_app(outbox.admin, "t").routes)
-    routes = [(min(r.methods), r.path_format) for r in found if r.path != "/static"]
-    assert len(routes) > 30
-    for method, template in routes:
-        path = template.format(id="x", action="replay" if "dead" in template else "pause")
-        for headers in (
-            {},
-            {"Authorization": "Bearer the-toke"},
-            {"Cookie": "outbox_session=9999999999.a.b"},
-        ):
-            response = httpx.request(method, console + path, headers=headers)
+    routes = routes_of(console_app(outbox.admin, "t"))
+    assert len(routes) > 60
+    portal_token = outbox.tenant("acme").portal_token()
+    with httpx.Client(base_url=console) as client:
+        for (method, path), token in itertools.product(routes, ("", "the-toke", portal_token)):
+            headers = {
+                "Authorization": f"Bearer {token}".strip(),
+                "Cookie": f"outbox_session={token}",
+            }
+            response = client.request(method, path, headers=headers)
             assert response.status_code == 401, path
             assert "default-src 'none'" in response.headers["Content-Security-Policy"]
 
@@ -39,7 +32,7 @@ def test_forms_resist_other_sites(outbox, console):
     outbox.subscribe(name="s")
     with httpx.Client(base_url=console) as browser:
         signed_in = browser.post("/sign-in", data={"token": "the-token", "next": "//other.test"})
-        assert signed_in.headers["Location"] == "/"
+        assert signed_in.headers["Location"] == "./"
         assert "HttpOnly" in signed_in.headers["Set-Cookie"]
         form = {"csrf": re.search(r'name="csrf" value="(\w+)"', browser.get("/").text)[1]}
         pause = "/subscriptions/s/pause"
@@ -59,7 +52,8 @@ def test_the_openapi_description_is_true_of_every_operation(outbox, receiver, ap
     openapi_spec_validator.validate(spec)
 
     def call(method, path, id="", status=200, **options):
-        response = api.request(method, path.format(id=id), **options)
+        filled = path.format(id=id, name=id, event=id, subscription="s")
+        response = api.request(method, filled, **options)
         assert response.status_code == status, response.text
         described = spec["paths"][path][method]
         for part, value in (
@@ -68,7 +62,8 @@ def test_the_openapi_description_is_true_of_every_operation(outbox, receiver, ap
         ):
             if value is not None and (status < 400 or "error" in value):
                 jsonschema.validate(value, part["content"]["application/json"]["schema"] | spec)
-        tried.add((method, path))
+        names = [*options.get("params", ()), *(options.get("json") or ())]
+        tried.update((method, path, name) for name in (None, *names))
         return response.json()
 
     receiver.respond = 500
@@ -76,11 +71,12 @@ def test_the_openapi_description_is_true_of_every_operation(outbox, receiver, ap
         "url": receiver.url,
         "name": "s",
         "max_attempts": 1,
+        "tenant": "*",
         "timeout": "5s",
         "headers": {"A": "hush"},
     }
     assert "secret" in call("post", "/api/subscriptions", status=201, json=new)
-    ids = outbox.emit_many([1, 2])
+    ids = outbox.emit_many([1, 2], key=lambda _: "k", tenant="t")
     outbox.start()
     wait_until(lambda: call("get", "/api/status")["dead_letters"] == 2)
     for action in ("pause", "resume", "retry", "rotate-secret", "test"):
@@ -94,16 +90,85 @@ def test_the_openapi_description_is_true_of_every_operation(outbox, receiver, ap
     assert call("get", "/api/events/{id}", ids[0])["payload"] == "1"
     newer, older = call("get", "/api/dead-letters")["items"]
     assert call("get", "/api/dead-letters/{id}", older["id"])["event"]["status"] == "failed"
-    assert call("post", "/api/dead-letters/replay", json={"ids": [older["id"]]}) == {"count": 1}
-    assert call("post", "/api/dead-letters/discard", json={"all": True}) == {"count": 1}
-    assert call("post", "/api/events/replay", json={"ids": [newer["event_id"]]}) == {"count": 1}
-    assert call("post", "/api/events/erase", json={"ids": [newer["event_id"]]}) == {"count": 1}
+    every_page = {"limit": 1, "since": "1h", "until": "0", "subscription": "s"}
+    letters = every_page | {"error_code": "webhook_http_error", "through": newer["id"]}
+    deliveries = every_page | {"status": "failed", "type": "order.*", "cursor": "2.1"}
+    events = every_page | {"status": "failed", "type": "order.*", "key": "k", "tenant": "t"}
+    theirs = {"search": "s", "tenant": "*", "health": "paused", "cursor": 0, "before": 9}
+    for path, query, column, wanted in (
+        ("dead-letters", letters | {"replayed": True, "cursor": newer["id"]}, "id", older["id"]),
+        ("deliveries", deliveries, "event_id", str(ids[0])),
+        ("events", events | {"text": "k", "cursor": 2}, "seq", 1),
+        ("subscriptions", theirs | {"limit": 1}, "name", "s"),
+    ):
+        assert [row[column] for row in call("get", f"/api/{path}", params=query)["items"]] == [
+            wanted
+        ]
+    assert call("get", "/api/status", params={"limit": 1})["troubled_count"] == 1
+    delivery = "/api/deliveries/{event}/{subscription}"
+    assert call("get", delivery, ids[0])["request"]["headers"]["A"] == "***"
+
+    times, one, two = {"since": "1h", "until": "0"}, {"count": 1}, {"count": 2}
+    dry = times | {"subscription": "s", "all": True, "dry_run": True}
+    for action in ("replay", "discard"):
+        body = dry | {"error_code": "WEBHOOK_HTTP_ERROR", "through": older["id"]}
+        assert call("post", f"/api/dead-letters/{action}", json=body) == one
+    body = {"since": "1h", "dry_run": True}
+    assert call("post", "/api/subscriptions/{id}/recover", "s", json=body) == two
+    assert call("post", "/api/dead-letters/replay", json={"ids": [older["id"]]}) == one
+    assert call("post", "/api/dead-letters/discard", json={"ids": [newer["id"]]}) == one
+    labels = {"key": "k", "tenant": "t", "dry_run": True}
+    assert call("post", "/api/events/replay", json=dry | labels | {"type": "order.*"}) == two
+    assert (
+        call("post", "/api/events/replay", json={"ids": [newer["event_id"]], "new_ids": True})
+        == one
+    )
+    waiting = call("post", f"{delivery}/resend", ids[0], json={"new_id": False})["waiting"]
+    assert waiting == "the subscription is paused"
+    assert call("post", "/api/events/erase", json=labels) == two
+    assert call("post", "/api/events/erase", json={"ids": [newer["event_id"]]}) == one
+    body = {"secret": "whsec_aHVzaA==", "grace": "1h"}
+    assert (
+        call("post", "/api/subscriptions/{id}/rotate-secret", "s", json=body)["secret"]
+        == body["secret"]
+    )
+    assert (
+        call("post", "/api/subscriptions/{id}/resume", "s", json={"skip_backlog": True})["pending"]
+        == 0
+    )
+    assert call("post", "/api/pause-all") == call("post", "/api/resume-all") == one
+
+    about = {"description": "Paid.", "schema": {"type": "object"}, "example": {"id": 1}}
+    call("put", "/api/event-types/{name}", "order.paid", json=about)
+    assert about.items() <= call("get", "/api/event-types")["items"][0].items()
+    assert call("delete", "/api/event-types/{name}", "order.paid", params={"force": True}) == []
+    assert call("post", "/api/portal-tokens", status=201, json={"tenant": "t", "ttl": "5m"})[
+        "token"
+    ]
+    assert call("post", "/api/portal-tokens/revoke", json={"tenant": "t"}) == one
+
+    as_they_are = {n: f.default for n, f in FIELDS.items()}
+    as_they_are |= {"url": receiver.url, "name": "all", "secret": "hush"}
+    assert call("post", "/api/subscriptions", status=201, json=as_they_are)["name"] == "all"
+    change = as_they_are | {"signing": "ed25519", "grace": "1h", "secret": new_secret("ed25519")}
+    assert call("patch", "/api/subscriptions/{id}", "all", json=change)["old_secrets_until"]
+    call("post", "/api/subscriptions/{id}/pause", "s")
+    outbox.emit()
     call("delete", "/api/subscriptions/{id}", "s", status=400)
     call("delete", "/api/subscriptions/{id}", "s", params={"force": True})
     call("get", "/api/subscriptions/{id}", "s", status=404)
-    assert tried == {
-        (method, path) for path, methods in spec["paths"].items() for method in methods
-    }
+    assert {*parameters_of(spec)} - tried == set()
+
+
+def parameters_of(spec):
+    """With None for each operation itself."""
+    for path, methods in spec["paths"].items():
+        for method, operation in methods.items():
+            names = [p["name"] for p in operation.get("parameters", ()) if p["in"] == "query"]
+            if body := operation.get("requestBody"):
+                shape = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+                names += spec["components"]["schemas"][shape]["properties"]
+            yield from ((method, path, name) for name in (None, *names))
 
 
 def test_lists_are_paged_by_cursor(outbox, receiver, api):
@@ -112,11 +177,16 @@ def test_lists_are_paged_by_cursor(outbox, receiver, api):
         outbox.subscribe(max_attempts=1)
     outbox.emit_many(range(2))
     outbox.deliver()
-    for path, total in (("subscriptions", 5), ("events", 12), ("dead-letters", 10)):
+    for path, total in (
+        ("subscriptions", 5),
+        ("events", 12),
+        ("dead-letters", 10),
+        ("deliveries", 10),
+    ):
         ids, query = [], {"limit": 2}
         while query.get("cursor", "first page"):
             page = api.get(f"/api/{path}", params=query).json()
-            ids += [item["id"] for item in page["items"]]
+            ids += [str(item) for item in page["items"]]
             query["cursor"] = page["next_cursor"]
         assert len(ids) == len(set(ids)) == total
 

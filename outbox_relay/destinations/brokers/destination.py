@@ -14,10 +14,13 @@ from outbox_relay.destinations.brokers.client import Client, Full, NoTopic, Refu
 from outbox_relay.destinations.brokers.link import Link
 from outbox_relay.destinations.brokers.messages import BadTopic, Message, MessageWriter
 from outbox_relay.destinations.contract import Delivery, Destination, Result
+from outbox_relay.destinations.envelopes import untransformable
 from outbox_relay.subscriptions.loading import Subscription
+from outbox_relay.subscriptions.transforms import TransformFailed
 
 _DONE, _POSTPONED = Result("done"), Result("postponed")
 _NO_ANSWER = Unavailable("the broker did not answer within the time-out")
+_OF_ONE_MESSAGE = (BadTopic, Full, NoTopic, Refused, TransformFailed)
 _LONGEST_WAIT = 60  # seconds, for a queue that is full
 _SYSTEMS = {"sqs": "aws_sqs"}  # in OpenTelemetry's words
 
@@ -47,7 +50,7 @@ class _Flight:
             try:
                 messages.append(self._writer.write(place, self._batch[place]))
                 self.awaited.add(place)
-            except BadTopic as error:
+            except (BadTopic, TransformFailed) as error:
                 self.failures[place] = error
         return messages
 
@@ -100,9 +103,7 @@ class BrokerDestination(Destination):
         if len(flight.done) == len(batch):
             return _DONE
         parts = self._parts(batch, flight)
-        if not all(
-            isinstance(f, BadTopic | Full | NoTopic | Refused) for f in flight.failures.values()
-        ):
+        if not all(isinstance(failure, _OF_ONE_MESSAGE) for failure in flight.failures.values()):
             self._link.drop(client)
         return replace(parts[-1][1], parts=parts, timed_out=timed_out)
 
@@ -128,6 +129,8 @@ class BrokerDestination(Destination):
         return [part for part in parts if part[0]]
 
     def _result_of(self, failure: BaseException, delivery: Delivery) -> Result:
+        if isinstance(failure, TransformFailed):
+            return untransformable(failure)
         error = str(failure) if isinstance(failure, BadTopic) else self._link.describe(failure)
         if isinstance(failure, BadTopic | Refused):
             code = "BROKER_BAD_TOPIC" if isinstance(failure, BadTopic) else "BROKER_REFUSED"

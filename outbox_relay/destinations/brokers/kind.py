@@ -16,8 +16,15 @@ from pydantic import TypeAdapter, ValidationError
 from outbox_relay.destinations.brokers.client import Address, Client, Unavailable
 from outbox_relay.destinations.brokers.destination import BrokerDestination
 from outbox_relay.destinations.brokers.link import Link
-from outbox_relay.destinations.brokers.messages import MessageWriter
-from outbox_relay.destinations.contract import Destination, Kind, Problem, Resources
+from outbox_relay.destinations.brokers.messages import BadTopic, MessageWriter
+from outbox_relay.destinations.contract import (
+    Delivery,
+    Destination,
+    Kind,
+    Preview,
+    Problem,
+    Resources,
+)
 from outbox_relay.errors import InvalidInput, OutboxError
 from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import Settings
@@ -61,6 +68,14 @@ class Broker(Kind):
         address = Address(settings["url"], cls.read_options(settings["options"] or {}), timeout)
         make: type[Client] = module.CLIENT
         return Link(partial(make, address), address)
+
+    @classmethod
+    def preview(cls, subscription: Subscription, delivery: Delivery) -> Preview | None:
+        try:
+            message = MessageWriter(subscription, cls.topic_form).write(0, delivery)
+        except BadTopic:
+            return None
+        return Preview(message.topic, message.headers, message.body)
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from outbox_relay.destinations.contract import Delivery
-from outbox_relay.destinations.envelopes import ENVELOPES
+from outbox_relay.destinations.envelopes import envelope_of
 from outbox_relay.subscriptions.loading import Subscription
 
 # No separator or wildcard of any broker, so a tenant stays within its part of a topic.
@@ -31,6 +31,7 @@ class Message(Struct, gc=False):
     headers: dict[str, str]  # ours come first
     body: bytes
     delivery: Delivery
+    content_type: str
 
     @property
     def unique_id(self) -> str:
@@ -42,7 +43,9 @@ class Message(Struct, gc=False):
 class MessageWriter:
     def __init__(self, subscription: Subscription, topic_form: re.Pattern[str]) -> None:
         template = subscription.settings["topic"] or "{type}"
-        self._wrap = ENVELOPES[subscription.settings["envelope"]]
+        envelope = envelope_of(subscription)
+        self._wrap, self._content_type = envelope.wrap, envelope.content_type
+        self._is_typed = subscription.settings["envelope"] == "cloudevents"
         self.has_one_topic = not re.search("{(type|tenant)}", template)
 
         @lru_cache(1024)
@@ -71,4 +74,6 @@ class MessageWriter:
         if delivery.metadata:
             metadata = json.loads(delivery.metadata).items()
             headers |= {name: v for name, v in metadata if name and not _RESERVED.fullmatch(name)}
-        return Message(place, topic, headers, self._wrap(delivery), delivery)
+        if self._is_typed:  # which is how consumers know a structured CloudEvent
+            headers["content-type"] = self._content_type
+        return Message(place, topic, headers, self._wrap(delivery), delivery, self._content_type)

@@ -37,7 +37,7 @@ class RabbitMqClient(Client):
         published = aio_pika.Message(
             message.body,
             headers={n: v for n, v in message.headers.items() if len(n.encode()) <= _LONGEST_NAME},
-            content_type="application/json",
+            content_type=message.content_type,
             delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
             message_id=delivery.id,
             type=delivery.type,

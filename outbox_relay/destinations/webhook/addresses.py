@@ -34,6 +34,14 @@ def refusal(text: str, allowed: Sequence[IPv4Network | IPv6Network]) -> str | No
     return f"{address} is not a public address"
 
 
+def why_blocked(text: str, allowed: Sequence[IPv4Network | IPv6Network]) -> str | None:
+    """The same for what may not be an address at all."""
+    try:
+        return refusal(text, allowed)
+    except ValueError:
+        return "write the IP address in its usual form"
+
+
 def _unwrap(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
     """An IPv6 address that stands for an IPv4 one is judged as that."""
     if isinstance(address, IPv4Address):

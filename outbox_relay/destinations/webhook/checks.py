@@ -9,8 +9,10 @@ from cryptography import x509
 
 from outbox_relay.destinations.contract import Problem
 from outbox_relay.destinations.webhook.addresses import MEND, parse_url, refusal
+from outbox_relay.destinations.webhook.proxy import Proxy
 from outbox_relay.destinations.webhook.tls import load_identities
 from outbox_relay.errors import OutboxError
+from outbox_relay.runtime.loops import run_on_thread
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.loading import Subscription
 
@@ -44,6 +46,13 @@ def addresses(settings: Settings, subscriptions: list[Subscription]) -> Iterator
             yield Problem("addresses", f"{who}: cannot resolve {host}", mend)
         elif all(refusals):
             yield Problem("addresses", f"{who}: {refusals[0]}", MEND)
+
+
+def proxy(settings: Settings) -> Iterator[Problem]:
+    if settings.proxy_url and (problem := run_on_thread(Proxy(settings).problem())):
+        yield Problem(
+            "proxy", f"{problem}, so webhooks wait", "restore it, or correct OUTBOX_PROXY_URL"
+        )
 
 
 def _resolve(host: str) -> list[str]:

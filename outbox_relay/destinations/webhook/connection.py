@@ -5,6 +5,7 @@ arrive with it, and its pool has no limit on a connection's age, or on how many 
 """
 
 import asyncio
+import weakref
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -36,6 +37,9 @@ class SocketBudget:
     most: int
     open: int = 0
 
+    def give_back(self) -> None:
+        self.open -= 1
+
 
 class Connector(aiohttp.TCPConnector):
     def __init__(self, budget: SocketBudget, **options: Any) -> None:
@@ -55,10 +59,12 @@ class _Connection(ResponseHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._budget.open += 1
+        # The one that opens a proxy's tunnel hands its socket on, and never hears of the end.
+        self._give_back = weakref.finalize(self, self._budget.give_back)
         super().connection_made(transport)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._budget.open -= 1
+        self._give_back()
         super().connection_lost(exc)
 
     def set_response_params(self, **parameters: Any) -> None:

@@ -1,23 +1,29 @@
 """One subscription's requests: their bodies, signatures, chunks and fallbacks."""
 
+import asyncio
+import dataclasses
 import time
 from collections.abc import Awaitable, Iterable, MutableMapping
 from functools import partial
 
+from aiohttp import hdrs
 from msgspec import Struct
 from msgspec.structs import replace
 
 from outbox_relay.db.rows import Trace
 from outbox_relay.destinations.contract import Delivery, Destination, Result
-from outbox_relay.destinations.envelopes import ENVELOPES
+from outbox_relay.destinations.envelopes import envelope_of, untransformable
 from outbox_relay.destinations.webhook.addresses import parse_url
 from outbox_relay.destinations.webhook.batches import batch_message, size_in_batch
 from outbox_relay.destinations.webhook.chunks import split_into_chunks
 from outbox_relay.destinations.webhook.failures import is_client_error
 from outbox_relay.destinations.webhook.headers import HeaderWriter, add_trace
-from outbox_relay.destinations.webhook.tls import TlsIdentity
+from outbox_relay.destinations.webhook.oauth2 import Token, Tokens
+from outbox_relay.destinations.webhook.tls import TlsIdentity, for_another_server
 from outbox_relay.destinations.webhook.transport import Target, Transport
+from outbox_relay.subscriptions.keeping import origin
 from outbox_relay.subscriptions.loading import Subscription
+from outbox_relay.subscriptions.transforms import TransformFailed
 
 _SMALL = 2048  # bytes; a prepared body is a second copy of the payload
 _FRESH_SECONDS = 1  # the grain of webhook-timestamp
@@ -39,21 +45,25 @@ class WebhookDestination(Destination):
         settings = subscription.settings
         self._url = url = parse_url(settings["url"])
         self.host = f"{url.raw_host}:{url.port}"
-        self._wrap, self._is_chunked = (
-            ENVELOPES[settings["envelope"]],
-            settings["envelope"] == "event",
-        )
+        self._envelope = envelope = envelope_of(subscription)
+        self._wrap, self._is_chunked = envelope.wrap, settings["envelope"] == "event"
         self._is_batched = settings["batch_size"] > 1
         self._retries_client_errors = settings["retry_client_errors"]
-        self._headers = HeaderWriter(subscription, url)
+        self._headers = HeaderWriter(subscription, url, envelope)
         self._post = transport.post
         target = partial(
             Target,
             url=url.with_user(None).with_fragment(None),
             timeout=subscription.timeout,
             pins=tuple(settings["pinned_cert_sha256"] or ()) or None,
+            is_customers=settings["self_service"],
+            secret_headers=self._headers.secret_names,
         )
         self._target, *self._fallbacks = (target(tls=identity) for identity in identities)
+        self._tokens = None
+        if client := settings["oauth2"]:
+            server = _token_server(subscription, client["token_url"], self._target)
+            self._tokens = Tokens(client, partial(self._post, server))
 
     def prepare(self, deliveries: list[Delivery]) -> None:
         """Signing a whole claim in one loop takes half as long as doing it between requests."""
@@ -68,7 +78,7 @@ class WebhookDestination(Destination):
         for delivery in deliveries:
             if not count:
                 cap = delivery.size_cap
-            if (size := size + size_in_batch(delivery)) > cap:
+            if (size := size + size_in_batch(self._envelope, delivery)) > cap:
                 break
             count += 1
         return max(count, 1)
@@ -77,10 +87,37 @@ class WebhookDestination(Destination):
         return delivery.size > delivery.size_cap  # splitting it takes many times its size
 
     def send(self, batch: list[Delivery], trace: Trace | None) -> Awaitable[Result]:
+        if self._tokens:
+            return self._send_with_token(self._tokens, batch, trace)
+        return self._send(batch, trace, None)
+
+    async def _send_with_token(
+        self, tokens: Tokens, batch: list[Delivery], trace: Trace | None
+    ) -> Result:
+        token = tokens.at_hand() or await tokens.get()
+        if isinstance(token, Result):
+            return token
+        result = await self._send(batch, trace, token)
+        if result.status == 401 and (other := await tokens.replace(token)):
+            if isinstance(other, Result):
+                return other
+            token, result = other, await self._send(batch, trace, other)
+        if result.status and result.status != 401:
+            token.doubted_until = 0
+        return result
+
+    def _send(
+        self, batch: list[Delivery], trace: Trace | None, token: Token | None
+    ) -> Awaitable[Result]:
         first, now = batch[0], time.time()
         message: _Message | None = first.prepared
         if not message or message.chunks or now - message.signed_at > _FRESH_SECONDS:
-            message = first.prepared = self._sign(batch, now)
+            try:
+                message = first.prepared = self._sign(batch, now)
+            except TransformFailed as error:
+                return asyncio.sleep(0, untransformable(error))
+        if token:
+            message.headers[hdrs.AUTHORIZATION] = token.header
         if trace:
             add_trace(message.headers, trace)
         if message.chunks or self._fallbacks or not self._retries_client_errors:
@@ -108,7 +145,7 @@ class WebhookDestination(Destination):
         first = batch[0]
         chunks = first.prepared and first.prepared.chunks
         if self._is_batched:
-            message_id, body = batch_message(batch)
+            message_id, body = batch_message(self._envelope, batch)
         elif not chunks:
             message_id, body = first.id, self._wrap(first)
             if self._is_chunked and len(body) > first.size_cap:
@@ -128,3 +165,11 @@ class WebhookDestination(Destination):
         if not self._retries_client_errors and events == 1 and is_client_error(result):
             return replace(result, verdict="rejected")
         return result
+
+
+def _token_server(subscription: Subscription, token_url: str, endpoint: Target) -> Target:
+    url = parse_url(token_url).with_fragment(None)
+    target = dataclasses.replace(endpoint, url=url, keeps_answer=True)
+    if origin(token_url) == origin(subscription.settings["url"]):
+        return target
+    return dataclasses.replace(target, tls=for_another_server(subscription), pins=None)

@@ -1,9 +1,11 @@
 """Names what went wrong with a request. aiohttp's own messages quote the URL, so none is used."""
 
 import errno
+import json
 import os
 import ssl
 import time
+from collections.abc import Iterable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -11,10 +13,13 @@ from typing import Any
 import aiohttp
 
 from outbox_relay.destinations.contract import Result
+from outbox_relay.destinations.webhook.addresses import MEND
 from outbox_relay.destinations.webhook.connection import Unparsed
+from outbox_relay.subscriptions.model import HIDDEN
 from outbox_relay.values.text import excerpt
 
 _GONE = 410
+_SHORTEST_SECRET = 6
 _VERDICTS: dict[int, Any] = {_GONE: "gone", 413: "too large"}
 _VERDICTS |= dict.fromkeys((429, 502, 503, 504), "overloaded")
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -42,6 +47,16 @@ def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Resu
     )
 
 
+def without_secrets(answer: bytes, headers: Mapping[str, str], names: Iterable[str]) -> bytes:
+    """Endpoints often quote the credential that they refuse, and their answer is kept."""
+    for value in filter(None, map(headers.get, names)):
+        for secret in (value, *value.split()[1:]):
+            if len(secret) >= _SHORTEST_SECRET:
+                for spelling in (secret, json.dumps(secret)[1:-1].replace("/", "\\/")):
+                    answer = answer.replace(spelling.encode(), HIDDEN.encode())
+    return answer
+
+
 def is_client_error(result: Result) -> bool:
     """One that says that the request itself is wrong."""
     return 400 <= (result.status or 0) < 500 and result.status not in _WORTH_RETRYING
@@ -58,18 +73,26 @@ def retry_after_seconds(header: str) -> float:
         return 0
 
 
-def from_error(
-    error: Exception, dialled: list[str | None], guarded: bool, has_certificate: bool
-) -> Result:
+def blocked(why: str, is_customers: bool) -> Result:
+    """A customer reads its own errors, and cannot change the relay's settings."""
+    return _failed("WEBHOOK_ADDRESS_BLOCKED", why if is_customers else f"{why}; {MEND}")
+
+
+def unresolved(host: str) -> Result:
+    return _failed("WEBHOOK_DNS_ERROR", f"cannot resolve {host}")
+
+
+def from_error(error: Exception, guarded: bool, has_certificate: bool) -> Result:
     """`guarded`: the subscription has TLS settings of its own."""
-    if dialled and all(dialled):
-        return _failed("WEBHOOK_ADDRESS_BLOCKED", f"{dialled[0]}")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        why = f"the proxy could not connect, and answered {error.status}"
+        return _failed("WEBHOOK_CONNECTION_ERROR", why)
     if isinstance(error, aiohttp.ServerFingerprintMismatch):
         return _mtls("cert_pin_mismatch", f"the server's certificate is {error.got.hex()}")
     if isinstance(error, TimeoutError):
         return _time_out("connection")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return _failed("WEBHOOK_DNS_ERROR", f"cannot resolve {error.host}")
+        return unresolved(error.host)
 
     if tls_error := _tls_cause(error):
         detail = getattr(tls_error, "verify_message", None) or getattr(tls_error, "reason", None)

@@ -57,6 +57,15 @@ def load_identities(subscription: Subscription) -> list[TlsIdentity]:
     return identities
 
 
+def for_another_server(subscription: Subscription) -> TlsIdentity:
+    """Such as its token server, which may have a public CA, and is shown no client certificate."""
+    if not (ca_pem := subscription.settings["ca_pem"]):
+        return TlsIdentity()
+    context = make_context(ca_pem, None)
+    context.load_default_certs()
+    return TlsIdentity(context)
+
+
 @cache
 def _system_context() -> ssl.SSLContext:
     return make_context(None, None)

@@ -6,10 +6,11 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,13 +21,14 @@ from outbox_relay.destinations.contract import Result
 from outbox_relay.destinations.webhook import addresses, failures
 from outbox_relay.destinations.webhook.connection import Connector, SocketBudget, Unparsed
 from outbox_relay.destinations.webhook.deadlines import Deadlines
+from outbox_relay.destinations.webhook.proxy import REFUSES_LOGIN, Proxy
 from outbox_relay.destinations.webhook.resolver import Resolver
 from outbox_relay.destinations.webhook.sloppy import read_sloppy_answer
 from outbox_relay.destinations.webhook.tls import Pins, TlsIdentity
 from outbox_relay.settings import Settings
 
 log = logging.getLogger(__name__)
-_SHORTAGE_SECONDS = 0.25
+_SHORTAGE_SECONDS, _OUTAGE_SECONDS = 0.25, 1
 _SUCCESSES = {status: Result("done", status) for status in range(200, 300)}
 _BODY_BYTES = 65536
 _BODY_SECONDS = 0.25
@@ -42,6 +44,12 @@ class Target:
     timeout: float
     tls: TlsIdentity
     pins: tuple[str, ...] | None
+    is_customers: bool = False
+    secret_headers: tuple[str, ...] = ()
+    keeps_answer: bool = False  # a success then has its body in `Result.response`
+
+
+Post = Callable[[Target, Mapping[str, str], bytes], Awaitable[Result]]
 
 
 class Transport:
@@ -56,8 +64,26 @@ class Transport:
         # Pins belong to a connector, so a target with pins has sessions of its own, under its id.
         self._sessions: dict[tuple[int | None, bool], aiohttp.ClientSession] = {}
         self._closing: set[asyncio.Task[None]] = set()
+        self._proxy = Proxy(settings) if settings.proxy_url else None
+        self.post: Post = partial(self._post_through, self._proxy) if self._proxy else self._post
 
-    async def post(
+    async def _post_through(
+        self, proxy: Proxy, target: Target, headers: Mapping[str, str], body: bytes
+    ) -> Result:
+        try:
+            async with asyncio.timeout(target.timeout):
+                if refusal := await proxy.refusal(target.url, target.is_customers):
+                    return refusal
+        except TimeoutError:
+            return failures.unresolved(target.url.raw_host or "")
+        result = await self._post(target, headers, body)
+        if result.status == 407:
+            return await self._put_off(REFUSES_LOGIN, _OUTAGE_SECONDS)
+        if result.error_code and (problem := await proxy.problem()):
+            return await self._put_off(problem, _OUTAGE_SECONDS)
+        return result
+
+    async def _post(
         self, target: Target, headers: Mapping[str, str], body: bytes, fresh: bool = False
     ) -> Result:
         key = id(target) if target.pins else None, fresh
@@ -83,30 +109,40 @@ class Transport:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if failures.is_local_shortage(error):
                 self._deadlines.finish(task)
-                return await self._wait_out_shortage(error)
-            if isinstance(error, Unparsed) and (answer := read_sloppy_answer(error.received)):
-                return answer
+                return await self._put_off(os.strerror(getattr(error, "errno", 0)))
+            if isinstance(error, aiohttp.ClientHttpProxyError) and error.status in (401, 407):
+                return Result("retry", 407)
+            if isinstance(error, Unparsed):
+                received = failures.without_secrets(error.received, headers, target.secret_headers)
+                if answer := read_sloppy_answer(received):
+                    return answer
             if isinstance(error, _STALE) and not (
                 dialled or fresh or isinstance(error, aiohttp.ClientConnectorError)
             ):
                 # The server closed a kept-alive socket, or was still sending its last answer on it.
                 # That says nothing about this request.
-                return await self.post(target, headers, body, fresh=True)
+                return await self._post(target, headers, body, fresh=True)
+            if dialled and all(dialled):
+                return failures.blocked(dialled[0] or "", target.is_customers)
             guarded = bool(target.pins or target.tls.context)
-            return failures.from_error(error, dialled, guarded, target.tls.has_certificate)
+            return failures.from_error(error, guarded, target.tls.has_certificate)
         finally:
             self._deadlines.finish(task)
 
         try:
             success = _SUCCESSES.get(response.status)
+            if success and target.keeps_answer:
+                whole = await _read_start(response, target.timeout)
+                return Result("done", response.status, response=whole.decode(errors="replace"))
             if success and response.content.is_eof():
                 return success
-            start = await _read_start(response)
+            start = await _read_start(response, _BODY_SECONDS)
+            hide = partial(failures.without_secrets, headers=headers, names=target.secret_headers)
             return success or failures.from_status(
                 response.status,
-                response.reason or "",
+                hide((response.reason or "").encode(errors="replace")).decode(),
                 response.headers.get("Retry-After", ""),
-                start,
+                hide(start),
             )
         finally:
             response.release()
@@ -115,12 +151,13 @@ class Transport:
         closes = [session.close() for session in list(self._sessions.values())]
         await asyncio.gather(*closes, *self._closing)
 
-    async def _wait_out_shortage(self, error: Exception) -> Result:
+    async def _put_off(self, why: str, seconds: float = _SHORTAGE_SECONDS) -> Result:
+        """For trouble on this side, which must cost no endpoint an attempt or its health."""
         if monotonic() > self._warned_at + 60:
             self._warned_at = monotonic()
-            log.warning("requests are put off: %s", os.strerror(getattr(error, "errno", 0)))
-        await asyncio.sleep(_SHORTAGE_SECONDS)
-        return Result("postponed")
+            log.warning("requests are put off: %s", why)
+        await asyncio.sleep(seconds)
+        return Result("postponed", error=f"nothing could be sent: {why}")
 
     def _open(self, key: tuple[int | None, bool], target: Target) -> aiohttp.ClientSession:
         pins, (_, fresh) = target.pins, key
@@ -136,6 +173,7 @@ class Transport:
         )
         self._sessions[key] = aiohttp.ClientSession(
             connector=connector,
+            proxy=self._proxy.url if self._proxy else None,
             timeout=self._connect_timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -158,22 +196,18 @@ class Transport:
     def _make_socket(self, address_info: Any) -> socket.socket:
         """Sees the very address that is connected to, whether resolved or written in the URL."""
         family, kind, protocol, _, address = address_info
-        try:
-            if refusal := addresses.refusal(address[0], self._allowed):
-                refusal += f"; {addresses.MEND}"
-        except ValueError:
-            refusal = "write the IP address in its usual form"
+        refusal = None if self._proxy else addresses.why_blocked(address[0], self._allowed)
         _dialled.get().append(refusal)
         if refusal:
             raise PermissionError(refusal)
         return socket.socket(family, kind, protocol)
 
 
-async def _read_start(response: aiohttp.ClientResponse) -> bytes:
+async def _read_start(response: aiohttp.ClientResponse, seconds: float) -> bytes:
     """The status has decided. Reading a short body to its end keeps the connection usable."""
     start = b""
     with suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(seconds):
             while len(start) < _BODY_BYTES and (piece := await response.content.readany()):
                 start += piece
     return start

@@ -1,4 +1,4 @@
-"""Deletes finished events, a slice at a time."""
+"""Expires deliveries and deletes finished events, a slice at a time."""
 
 import asyncio
 from time import monotonic
@@ -11,11 +11,13 @@ from outbox_relay.settings import Settings
 class Pruner:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database, self._retention = database, settings.retention
+        self._expiry = settings.self_service_expire_after
 
     async def run(self) -> None:
         pause = min(60, max(1, self._retention.total_seconds() / 4))
         while True:
             started = monotonic()
+            await self._in_slices("expire", self._expiry)
             await self._in_slices("prune_erased")
             await self._in_slices("prune", self._retention)
             await self._database.call("forget_old_records")

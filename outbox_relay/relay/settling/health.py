@@ -19,6 +19,7 @@ class Health(Struct, gc=False):
     lease: int | None = None
     seconds: float = 0
     url: str | None = None  # that asked for the hold
+    error: str | None = None  # of the last failure
     troubled: bool = False  # it has failed, even if it has succeeded since
 
 
@@ -38,7 +39,7 @@ class HealthReports:
         if result.is_failure:
             health.several_failed |= health.failures > 0 and health.event_seq != first.event_seq
             health.failures += 1
-            health.troubled = True
+            health.troubled, health.error = True, result.error
             if result.hold_seconds > health.hold:
                 health.hold, health.url = result.hold_seconds, attempt.subscription.settings["url"]
             if result.verdict == "gone":

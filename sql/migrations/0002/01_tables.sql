@@ -10,7 +10,8 @@ create table outbox.event_types (
     schema json,
     example json,
     published_at timestamptz not null default now(),
-    provisional boolean not null default false -- published by this migration, not by an operator
+    provisional boolean not null default false, -- published by this migration, not by an operator
+    applied boolean not null default false -- made by `apply`
 );
 
 -- Events that their tenant does not see: notices about an operator's subscriptions, and those that
@@ -56,13 +57,16 @@ alter table outbox.migrations add column oldest_release text; -- that can use th
 alter table outbox.pending
     add column event_id uuid, -- a number can be reused, and this cannot; null in rows of version 1
     add column lost_leases smallint not null default 0, -- in a row, with no outcome
-    add column watched boolean not null default false; -- its relay is running it alone
+    add column watched boolean not null default false, -- its relay is running it alone
+    add column queued_at timestamptz not null default now();
 
 alter table outbox.relays
     add column abilities text[] not null default '{}', -- see outbox.needs
     add column lease interval,
     add column timeout interval,
     add column routing_floor bigint,
+    add column delivered_per_second double precision not null default 0, -- over its last minute
+    add column failed_per_second double precision not null default 0,
     add column paces jsonb not null default '{}'; -- subscription number: [requests at once, why no more]
 
 create or replace view outbox.live_relays as select * from outbox.relays where seen_at > now() - interval '10 seconds';
@@ -83,15 +87,23 @@ alter table outbox.subscriptions
     add column description text,
     add column topic text,
     add column options jsonb,
+    add column signing text not null default 'hmac',
+    add column oauth2 jsonb,
+    add column transform text,
+    add column expire_after interval,
     add column self_service boolean not null default true, -- its tenant manages it
 
     -- Kept by the relay.
+    add column public_key text, -- of an Ed25519 secret; written when that is sealed
+    add column last_error text, -- of the failures in a row
     add column held_until timestamptz, -- by a Retry-After
     add column failing_event bigint, -- while all the failures in a row are of one event
     add column outage_since timestamptz, -- these two leave idle time out; see outbox.with_failures
     add column outage_until timestamptz,
 
     -- Private.
+    add column applied boolean not null default false, -- made by `apply`
+    add column paused_with_all boolean not null default false,
     add column publish_size integer, -- see outbox.publish_size
     add column needs text[] not null default '{webhook}',
     add column started_at timestamptz default now(), -- when starting_seq was set, unless that lay ahead

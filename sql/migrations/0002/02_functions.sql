@@ -57,7 +57,8 @@ create type outbox.health as (
     event_seq bigint,
     lease bigint,
     seconds real,
-    url text -- that asked for the hold, which counts for any version with that URL
+    url text, -- that asked for the hold, which counts for any version with that URL
+    error text -- of the last failure
 );
 
 create or replace function outbox.without_failures(s outbox.subscriptions) returns outbox.subscriptions
@@ -66,6 +67,7 @@ begin
     s.consecutive_failures := 0;
     s.probes := 0;
     s.probe_at := null;
+    s.last_error := null;
     s.failing_since := null;
     s.failing_event := null;
     s.outage_since := null;
@@ -173,6 +175,22 @@ begin
     end;
 end $$;
 
+create or replace function outbox.oauth2_problem(s outbox.subscriptions) returns text language plpgsql as $$
+begin
+    return case
+    when jsonb_typeof(s.oauth2) <> 'object' then 'oauth2 must be a JSON object'
+    when not s.oauth2 ?& '{token_url, client_id, client_secret}' then 'oauth2 needs token_url, client_id and client_secret'
+    when s.oauth2 - '{token_url, client_id, client_secret, scope, audience}'::text[] <> '{}'
+        then 'oauth2 takes only token_url, client_id, client_secret, scope and audience'
+    when exists (select from jsonb_each(s.oauth2) where jsonb_typeof(value) <> 'string' or length(value #>> '{}') not between 1 and 8192)
+        then 'the values of oauth2 must be text of 1 to 8192 characters'
+    when s.oauth2 ->> 'token_url' !~* E'^https?://[^/?#@\\s]+([/?#]\\S*)?$'
+        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with no credentials or spaces'
+    when s.url <> outbox.without_credentials(s.url) or exists (select from jsonb_object_keys(s.headers) h where lower(h) = 'authorization')
+        then 'oauth2 sets the Authorization header, so url and headers cannot also give credentials'
+    end;
+end $$;
+
 create or replace function outbox.destination_problem(s outbox.subscriptions) returns text language plpgsql as $$
 declare
     header_name constant text := '^[A-Za-z0-9!#$&''*+.^_`|~-]+$';
@@ -181,7 +199,7 @@ declare
     is_broker constant boolean := outbox.is_broker(outbox.kind(s.url));
 begin
     return case
-    when s.self_service and not is_webhook then 'self_service needs an HTTP url: a tenant cannot have a handler or a broker'
+    when s.self_service and not is_webhook then 'url must be HTTP for self_service: a tenant cannot have a handler or a broker'
     when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
     when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
@@ -190,7 +208,10 @@ begin
     when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
         then 'the port of url must be 1 to 65535'
     when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
-    when s.batch_size > 1 and is_webhook and s.envelope <> 'standard' then 'batch_size over 1 needs the standard envelope'
+    when s.batch_size > 1 and is_webhook and s.envelope in ('event', 'raw')
+        then 'batch_size over 1 needs the standard or the cloudevents envelope'
+    when not is_webhook and (s.oauth2 is not null or s.signing <> 'hmac') then 'oauth2 and signing need an HTTP url'
+    when not (is_webhook or is_broker) and s.transform is not null then 'transform does not apply to a handler'
     when s.header_prefix !~ header_name or prefix = 'webhook'
         then 'header_prefix must be a header name such as X-Webhook, other than webhook'
     when jsonb_typeof(s.headers) <> 'object' then 'headers must be a JSON object'
@@ -217,6 +238,7 @@ begin
         then 'client_key_ciphertext goes with a kms:// client_key_ref'
     when exists (select from unnest(s.pinned_cert_sha256) pin where pin is null or pin !~ '^[0-9a-f]{64}$')
         then 'pinned_cert_sha256 must hold SHA-256 digests of 64 hex digits'
+    when s.oauth2 is not null then outbox.oauth2_problem(s)
     end;
 end $$;
 
@@ -451,6 +473,7 @@ begin
     case errand.operation
         when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
         when 'discard_dead' then call outbox.discard_dead(errand.slice, done);
+        when 'resend' then perform outbox.resend_some(seqs, errand.subscription, errand.new_ids);
         when 'erase' then call outbox.erase(seqs, done);
         when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
         when 'replay_events' then
@@ -461,6 +484,72 @@ begin
     end case;
     commit;
 end $$;
+
+create or replace procedure outbox.skip_backlog(target integer, through bigint, inout done integer = null, inout more boolean = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    if exists (select from outbox.unrouted where event_seq <= through)
+        or exists (select from outbox.backfills where subscription = target)
+    then
+        perform outbox.route(0);
+        select 0, true into done, more;
+    else
+        perform outbox.borrow_lanes();
+        done := outbox.give_up(array(
+            select q from outbox.queue_of(target) q where event_seq <= through
+               and not (select held from outbox.pending where event_seq = q.event_seq and subscription = target)
+               and (select deliver_at > now() from outbox.events where seq = q.event_seq) is not true
+            limit 5000
+        ), 'SKIPPED', 'skipped with the rest of the backlog');
+        more := done > 0;
+    end if;
+    commit;
+end $$;
+
+create or replace function outbox.expiry_cutoff(target integer, for_customers interval) returns timestamptz language sql stable
+return (select now() - coalesce(expire_after, case when self_service then for_customers end)
+        from outbox.subscriptions where number = target);
+
+create or replace procedure outbox.expire(for_customers interval, inout after_seq bigint) language plpgsql as $$
+declare
+    start constant bigint := after_seq;
+    last_seq bigint;
+    letters bigint[];
+    done integer;
+begin
+    call outbox.begin_read_committed();
+    after_seq := null;
+    if start = 0 and for_customers is null and not exists (select from outbox.subscriptions where expire_after is not null) then
+        return;
+    end if;
+    after_seq := least(
+        (select event_seq from outbox.pending where event_seq > start order by event_seq offset 2000 limit 1),
+        (select event_seq from outbox.dead where event_seq > start order by event_seq offset 2000 limit 1)
+    );
+    last_seq := coalesce(after_seq, outbox.next_event_seq());
+    if cardinality(outbox.expired(start, last_seq, for_customers)) > 0 then
+        perform outbox.borrow_lanes();
+        perform outbox.give_up(outbox.expired(start, last_seq, for_customers), 'EXPIRED', 'expired before it could be delivered');
+    end if;
+    letters := array(select id from outbox.dead where event_seq > start and event_seq <= last_seq and open
+                        and created_at < outbox.expiry_cutoff(subscription, for_customers));
+    if cardinality(letters) > 0 then
+        perform outbox.borrow_lanes();
+        update outbox.dead set error_code = 'EXPIRED', error = concat('expired as a dead letter: ', error)
+        where id = any(letters) and open;
+        call outbox.discard_dead(letters, done);
+    end if;
+    commit;
+end $$;
+
+create or replace function outbox.abandoned(retention interval)
+returns table (id uuid, name text, tenant text, is_disabled boolean, seconds double precision) language sql stable as $$
+    select id, name, tenant, auto_disabled_at is not null, date_part('epoch', now() - oldest)
+    from outbox.subscriptions,
+    lateral (select min(due) from outbox.pending where subscription = number and due is not null) q (oldest)
+    where not active and oldest < now() - retention order by oldest
+$$;
 
 create or replace function outbox.as_jsonb(payload json) returns jsonb language plpgsql immutable as $$
 begin
@@ -721,6 +810,10 @@ begin
     return patterns;
 end $$;
 
+create or replace function outbox.is_of_type(event_type text, wanted text) returns boolean language sql immutable
+return wanted is null or wanted = '*' or event_type = wanted collate "C"
+    or (right(wanted, 2) = '.*' and starts_with(event_type, left(wanted, -1) collate "C"));
+
 create or replace function outbox.step_deadline() returns timestamptz language sql volatile
 return clock_timestamp() + least('100 ms', nullif(current_setting('statement_timeout'), '0')::interval / 10);
 
@@ -938,6 +1031,15 @@ begin
     call outbox.begin_read_committed();
     perform outbox.borrow_lanes();
     select * into done, rest from outbox.replay_some(seqs, target, new_ids);
+    commit;
+end $$;
+
+create or replace procedure outbox.resend(seqs bigint[], target integer, new_ids boolean, inout done integer = null)
+language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.resend_some(seqs, target, new_ids);
     commit;
 end $$;
 
@@ -1232,6 +1334,7 @@ begin
     end if;
     s.topic := btrim(s.topic);
     s.envelope := lower(btrim(s.envelope));
+    s.signing := lower(btrim(s.signing));
     s.body_signature := nullif(lower(btrim(s.body_signature)), 'none');
     if s.event_types is not null then
         s.event_types := array(select btrim(t) from unnest(s.event_types) t);
@@ -1254,7 +1357,7 @@ declare
         select min(key) from jsonb_each(to_jsonb(s)) where value = 'null' and key in (
             'id', 'url', 'active', 'envelope', 'ordered', 'hold_on_dead_letter', 'batch_size',
             'retry_client_errors', 'created_at', 'consecutive_failures', 'probes', 'version',
-            'secret_is_text', 'old_secrets', 'self_service', 'operator_limits'
+            'secret_is_text', 'old_secrets', 'self_service', 'operator_limits', 'signing', 'applied', 'paused_with_all'
         )
     );
 begin
@@ -1271,7 +1374,13 @@ begin
     when s.secret = '' then 'secret must not be empty'
     when starts_with(s.secret, 'whsec_') and (s.secret !~ '^whsec_[A-Za-z0-9+/]{2,}={0,2}$' or mod(length(s.secret) - 6, 4) <> 0)
         then 'a secret that starts with whsec_ must go on in padded base64'
-    when s.envelope not in ('standard', 'event', 'raw') then 'envelope must be standard, event or raw'
+    when s.signing not in ('hmac', 'ed25519') then 'signing must be hmac or ed25519'
+    when s.signing = 'ed25519' and s.body_signature is not null then 'body_signature needs a shared secret, so signing must be hmac'
+    when s.envelope not in ('standard', 'event', 'raw', 'cloudevents') then 'envelope must be standard, event, raw or cloudevents'
+    when length(s.transform) not between 1 and 16384 then 'transform must be 1 to 16384 characters'
+    when s.transform is not null and (s.envelope <> 'standard' or s.batch_size > 1)
+        then 'transform needs the standard envelope, and a batch_size of 1'
+    when s.expire_after not between '1 second' and '100 years' then 'expire_after must be between a second and 100 years'
     when s.body_signature not in ('hex', 'sha256') then 'body_signature must be hex or sha256'
     when s.batch_size not between 1 and 1000 then 'batch_size must be 1 to 1000'
     when s.timeout not between '1 ms' and '1 day' then 'timeout must be between 1 ms and a day'
@@ -1309,6 +1418,10 @@ begin
         return 'the id of a subscription cannot change';
     elsif s.filter is distinct from before.filter and outbox.filter_problem(s.filter) is not null then
         return outbox.filter_problem(s.filter);
+    elsif s.signing = 'ed25519' and s.secret is distinct from before.secret and not outbox.is_sealed(s.secret)
+        and s.secret !~ '^whsk_([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==)$'
+    then
+        return 'an Ed25519 secret is whsk_ and the base64 of 32 or 64 bytes';
     elsif before.id is null or (s.tenant is not distinct from before.tenant and s.self_service <= before.self_service) then
         return null;
     end if;
@@ -1338,19 +1451,24 @@ return (select last_value + is_called::integer from outbox.events_seq_seq);
 create or replace function outbox.with_secrets_in_order(before outbox.subscriptions, s outbox.subscriptions)
 returns outbox.subscriptions language plpgsql as $$
 begin
-    s.secret := coalesce(s.secret,
-        'whsec_' || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
+    if s.signing <> before.signing and s.secret = before.secret then
+        s.secret := null;
+    end if;
+    s.secret := coalesce(s.secret, case s.signing when 'hmac' then 'whsec_' else 'whsk_' end
+        || encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'base64'));
     if s.secret is distinct from before.secret then
         if not outbox.is_sealed(s.secret) then -- replaced by hand, not sealed again or rotated
             s.old_secrets := '[]';
+            s.public_key := null;
         end if;
-        s.secret_is_text := not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
+        s.secret_is_text := s.signing = 'hmac' and not (starts_with(s.secret, 'whsec_') or outbox.is_sealed(s.secret));
         if s.secret_is_text then
             s.secret := 'whsec_' || translate(encode(convert_to(s.secret, 'UTF8'), 'base64'), E'\n', '');
         end if;
     end if;
     s.needs_sealing := not outbox.is_sealed(s.secret)
         or not coalesce(outbox.is_sealed(substring(s.url from '^[a-z]+://([^/?#@]+)@')), true)
+        or not coalesce(outbox.is_sealed(s.oauth2 ->> 'client_secret'), true)
         or exists (select from jsonb_each_text(s.headers) h where not outbox.is_sealed(h.value))
         or exists (select from jsonb_each_text(s.options) o where outbox.is_sealed(o.value) is not true);
 
@@ -1369,7 +1487,8 @@ create or replace function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version}';
+        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version,
+        last_error}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
@@ -1409,9 +1528,16 @@ begin
     new := outbox.without_failures(new);
     new.auto_disabled_at := null;
     new.auto_disabled_reason := null;
+    new.paused_with_all := false;
     new.version := outbox.new_version();
     perform outbox.hasten_retries(new.number);
     return new;
+end $$;
+
+create or replace function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$
+begin
+    insert into outbox.removals values (s.number) on conflict do nothing;
+    insert into outbox.former_subscriptions values (s.number, s.id, s.name) on conflict do nothing;
 end $$;
 
 create or replace function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql
@@ -1430,7 +1556,7 @@ create or replace function outbox.publish_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     if tg_op = 'DELETE' then
-        insert into outbox.removals values (old.number) on conflict do nothing;
+        perform outbox.note_removal(old);
     elsif new.version = old.version then
         return null;
     elsif tg_op = 'INSERT'
@@ -1451,7 +1577,7 @@ end $$;
 create or replace function outbox.remove_all_subscriptions() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-    insert into outbox.removals select number from outbox.subscriptions on conflict do nothing;
+    perform outbox.note_removal(s) from outbox.subscriptions s;
     perform outbox.ask_for_sweep();
     return null;
 end $$;
@@ -1614,7 +1740,7 @@ begin
              where event_seq = m.event_seq and subscription = m.subscription and held for update) p;
     update outbox.pending p
     set held = false, due = clock_timestamp(), attempts = 0, chunks_sent = 0, unreadable = false, hastened = false,
-        lost_leases = 0, watched = false, message_id = coalesce(m.message_id, p.message_id)
+        lost_leases = 0, watched = false, queued_at = now(), message_id = coalesce(m.message_id, p.message_id)
     from unnest(held_rows, message_ids) m (row, message_id) where p.ctid = m.row;
     perform outbox.enqueue(fresh), outbox.ask_for_sweep();
     return coalesce(cardinality(held_rows), 0) + cardinality(fresh);
@@ -1650,6 +1776,34 @@ begin
         where (earlier.handled and (select outbox.kind(url) = 'handler' from outbox.subscriptions
                                     where number = m.subscription)) is not true
     );
+end $$;
+
+create or replace function outbox.resend_some(seqs bigint[], target integer, new_ids boolean) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    waiting constant tid[] := array(
+        select ctid from outbox.pending p
+        where event_seq = any(seqs) and subscription = target and due > now() and outbox.is_free(lease_until)
+          and (select deliver_at > now() from outbox.events where seq = p.event_seq) is not true
+        for update
+    );
+begin
+    update outbox.pending set due = clock_timestamp() where ctid = any(waiting);
+    update outbox.subscriptions set probe_at = now() where number = (
+        select number from outbox.subscriptions where number = target and probe_at > now() for no key update skip locked
+    );
+    return cardinality(waiting) + outbox.requeue(array(
+        select (e.seq, e.id, target, octet_length(e.payload::text),
+                case when s.ordered then outbox.lane(e.tenant, e.key, e.deliver_at) end, e.deliver_at, false,
+                case when new_ids then outbox.new_id() else letter.message_id end,
+                (select min(size_cap) from outbox.attempt_log where event_seq = e.seq and subscription = target and not new_ids)
+               )::outbox.match
+        from outbox.subscriptions s, outbox.events e
+        left join lateral (select message_id from outbox.dead where event_seq = e.seq and subscription = target
+                           order by id desc limit 1) letter on true
+        where s.number = target and e.seq = any(seqs) and outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+    ));
 end $$;
 
 create or replace function outbox.enqueue(matches outbox.match[]) returns void language plpgsql as $$
@@ -1756,6 +1910,7 @@ begin
         when not h.several_failed and (s.failing_since is null or s.failing_event = h.event_seq) then h.event_seq
     end;
     s.failing_since := coalesce(s.failing_since, now());
+    s.last_error := h.error;
     s.consecutive_failures := least(greatest(s.consecutive_failures, 0), 2000000000) + h.failures;
     if s.consecutive_failures >= threshold then
         s.probe_at := now() + make_interval(secs => least(60, 2 ^ least(s.probes, 6)));
@@ -1806,7 +1961,7 @@ begin
     end if;
     update outbox.subscriptions t
     set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
-        failing_since = s.failing_since, failing_event = s.failing_event,
+        failing_since = s.failing_since, failing_event = s.failing_event, last_error = s.last_error,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
 
@@ -1857,6 +2012,19 @@ create type outbox.poll_request as (
     declined integer[] -- subscriptions that get no such first claim
 );
 
+create or replace function outbox.expired(after_seq bigint, last_seq bigint, for_customers interval) returns outbox.delivery_key[]
+language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+begin
+    return array(
+        select (event_seq, subscription)::outbox.delivery_key
+        from outbox.pending, lateral (select outbox.expiry_cutoff(subscription, for_customers) offset 0) c (cutoff)
+        where event_seq > after_seq and event_seq <= last_seq and queued_at < cutoff and not held and outbox.is_free(lease_until)
+          and (select deliver_at >= cutoff from outbox.events where seq = event_seq) is not true
+    );
+end $$;
+
 create or replace function outbox.queue_of(target integer) returns setof outbox.delivery_key language sql stable as $$
     select event_seq, subscription from outbox.pending where subscription = target and due is not null
     union all
@@ -1897,6 +2065,21 @@ begin
     ));
 end $$;
 
+create or replace function outbox.give_up(deliveries outbox.delivery_key[], code text, reason text) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    recorded integer;
+begin
+    insert into outbox.dead (event_seq, subscription, attempts, error_code, error, size_cap, message_id, discarded_at)
+    select p.event_seq, p.subscription, attempts, code, reason, size_cap, message_id, now() from unnest(deliveries) d,
+    lateral (select * from outbox.pending where event_seq = d.event_seq and subscription = d.subscription for update) p
+    where not held;
+    get diagnostics recorded = row_count;
+    perform outbox.withdraw(deliveries);
+    return recorded;
+end $$;
+
 create or replace procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
 declare
     held outbox.delivery_key[];
@@ -1929,9 +2112,7 @@ begin
     perform outbox.borrow_lanes();
     queued := array(select q from unnest(removed) number, outbox.queue_of(number) q limit 5000);
     letters := array(select id from outbox.dead where subscription = any(removed) and open limit 5000);
-    perform outbox.withdraw(queued);
-    insert into outbox.unsent (event_seq) select distinct event_seq from unnest(queued)
-    on conflict (event_seq) do update set finished_at = excluded.finished_at;
+    perform outbox.give_up(queued, 'SUBSCRIPTION_REMOVED', 'its subscription was removed');
     update outbox.dead set discarded_at = now() where id = any(letters);
     if cardinality(queued) + cardinality(letters) = 0 then
         delete from outbox.backfills where subscription = any(removed);
@@ -2526,6 +2707,10 @@ begin
         ), json_populate_record(null::outbox.poll_request, json_build_object('relay', relay_id, 'abilities', abilities)))) p
     );
 end $$;
+
+create or replace function outbox.why_stopped(fault text, needs text[], relays bigint, is_served boolean) returns text language sql immutable
+return coalesce(fault, case when relays = 0 then 'no relay is running'
+                            when not is_served then 'no running relay has ' || outbox.in_words(needs) end);
 
 create or replace function outbox.try_filters(
     trials outbox.filter_trial[], target integer, most integer,

@@ -9,6 +9,11 @@ from (values
     ('table', 'r', 'outbox.receipts', 'outbox.pending'),
     ('table', 'r', 'outbox.retimed', 'outbox.pending'),
     ('table', 'r', 'outbox.errands', 'outbox.pending'),
+    ('table', 'r', 'outbox.passes', 'outbox.known_keys'),
+    ('table', 'r', 'outbox.submissions', 'outbox.known_keys'),
+    ('table', 'r', 'outbox.allowances', 'outbox.subscriptions'),
+    ('table', 'r', 'outbox.former_subscriptions', 'outbox.subscriptions'),
+    ('table', 'r', 'outbox.delivery_states', 'outbox.pending'),
     ('sequence', 's', 'outbox.errands_id_seq', 'outbox.positions'),
     ('sequence', 's', 'outbox.subscription_numbers', 'outbox.positions')
 ) pairs (kind, code, new_name, old_name)

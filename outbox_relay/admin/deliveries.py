@@ -1,0 +1,155 @@
+"""The delivery log: what has become of each event at each subscription."""
+
+import builtins
+import re
+from uuid import UUID
+
+from outbox_relay.admin import sources
+from outbox_relay.admin.access import (
+    NO_CURSOR,
+    Access,
+    Moment,
+    Progress,
+    Row,
+    Session,
+    one_of,
+    page_size,
+    time_range,
+)
+from outbox_relay.admin.event_search import labels
+from outbox_relay.admin.events import find_event, read_story
+from outbox_relay.admin.records import (
+    DeliveryStory,
+    Event,
+    LoggedDelivery,
+    RecentAttempts,
+    Resent,
+    Story,
+)
+from outbox_relay.db.queries import load_queries, with_parts
+from outbox_relay.errors import InvalidInput, NotFound
+
+_SQL = load_queries("deliveries")
+_FAILURES_SHOWN = 5
+
+
+class Deliveries:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def list(
+        self,
+        *,
+        subscription: str | UUID | None = None,
+        status: str | None = None,
+        type: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        cursor: str | None = None,
+        limit: int = 50,
+    ) -> builtins.list[LoggedDelivery]:
+        """Newest event first. For the next page, pass the last row's `cursor`.
+
+        The status `retrying` picks those that are pending and have failed. The times are of `at`.
+        """
+        status = one_of("status", status, sources.STATUSES)
+        given = time_range(since, until) | labels(type, None, None) | _position(cursor)
+        given |= {"limit": page_size(limit), "exact": bool(status or since or until)}
+        statuses = [status] if status else [s for s in sources.STATUSES if s != "retrying"]
+        with self._access.session() as session:
+            numbers = sources.numbers_in_view(session, session.subscription_number(subscription))
+            found = " union all ".join(f"({_newest(session, status)})" for status in statuses)
+            return session.rows(with_parts(_SQL["list"], source=found), **given, numbers=numbers)
+
+    def show(self, event: str | UUID, subscription: str | UUID) -> DeliveryStory:
+        """With every attempt, and the request as the subscription's present settings make it."""
+        from outbox_relay.admin.trial import preview_request
+
+        with self._access.session() as session:
+            found, its_event, story = _find(session, event, subscription)
+            request = preview_request(self._access, session, found["number"], story)
+            return {**story["deliveries"][0], "event": its_event, "request": request}
+
+    def resend(
+        self, event: str | UUID, subscription: str | UUID, *, new_id: bool = False
+    ) -> Resent:
+        """Makes it due now, whether it succeeded, is dead, or waits for a retry.
+
+        `waiting` names what still holds it up, such as a pause. `new_id` gets past an inbox.
+        """
+        with self._access.session() as session:
+            found, its_event, story = _find(session, event, subscription)
+            before = story["deliveries"][0]
+            has_run = any(not attempt["error_code"] for attempt in before["history"])
+            if (
+                before["kind"] == "handler"
+                and before["status"] != "pending"
+                and has_run
+                and not new_id
+            ):
+                raise InvalidInput("its handler has run, and runs again only with a new id")
+            session.spend("resends")
+            members, given = [its_event["seq"]], {"number": found["number"], "new_ids": new_id}
+            done = session.apply(_SQL, "resend", members, **given)
+            if session.is_borrowed:
+                return {
+                    "status": "pending",
+                    "waiting": "it is queued once this transaction commits",
+                }
+            now = _find(session, event, subscription)[2]["deliveries"][0]
+            if not done and before["status"] == now["status"] != "pending":
+                raise InvalidInput("the subscription may no longer receive this event")
+            return {"status": now["status"], "waiting": now["waiting"]}
+
+    def recent(self, subscription: str | UUID) -> RecentAttempts:
+        """How its last 200 attempts went."""
+        with self._access.session() as session:
+            query = with_parts(_SQL["latest_attempts"], source=sources.source(session, "attempted"))
+            attempts = session.rows(query, number=session.subscription_number(subscription))
+        seconds = sorted(attempt["seconds"] for attempt in attempts) or [None]
+        failures = [attempt for attempt in attempts if attempt["error_code"]]
+        return {
+            "attempts": len(attempts),
+            "failed": len(failures),
+            "median_seconds": seconds[len(seconds) // 2],
+            "p95_seconds": seconds[len(seconds) * 95 // 100],
+            "failures": failures[:_FAILURES_SHOWN],
+        }
+
+
+def resend_given_up(
+    session: Session, number: int, since: Moment, dry_run: bool, progress: Progress | None
+) -> int:
+    """The dead letters and expired deliveries of one subscription."""
+    found = sources.source(session, "given_up")
+    queries = {name: with_parts(query, source=found) for name, query in _SQL.items()}
+    given = time_range(since, None) | {"number": number, "new_ids": False}
+    if dry_run:
+        return int(session.row(queries["count"], **given)["total"])
+    session.spend("replays")
+    return session.work_through(queries, "resend", progress, **given)
+
+
+def _newest(session: Session, status: str) -> str:
+    state = sources.state_of(status)
+    time = "e.created_at" if state == "pending" else "d.at"
+    found = sources.source(session, status)
+    return with_parts(_SQL["newest"], source=found, status=f"'{state}'", time=time)
+
+
+def _position(cursor: str | None) -> Row:
+    if cursor is None:
+        return {"before_seq": NO_CURSOR, "before_number": 0}
+    if not (parts := re.fullmatch(r"(-?[0-9]{1,18})\.(-?[0-9]{1,9})", str(cursor).strip())):
+        raise InvalidInput("cursor must be that of a row")
+    return {"before_seq": int(parts[1]), "before_number": int(parts[2])}
+
+
+def _find(
+    session: Session, event: str | UUID, subscription: str | UUID
+) -> tuple[Row, Event, Story]:
+    found, its_event = session.find_subscription(subscription), find_event(session, event)
+    story = read_story(session, its_event, found["number"])
+    if not story["deliveries"]:
+        raise NotFound("that event has no delivery to that subscription")
+    return found, its_event, story

@@ -1,0 +1,192 @@
+import json
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from aiohttp import web
+
+from outbox_relay import Admin, InvalidInput, NotFound, Relay
+from outbox_relay.testing.postgres import free_port
+from tests.support.outbox import data_of, http, wait_until
+
+LATER = datetime.now(UTC) + timedelta(days=1)
+
+
+def test_any_filter_and_page_size_agrees_with_the_view(outbox, receiver):
+    choose = random.Random(7).choice
+    outbox.admin.event_types.publish("a.*")
+    receiver.respond = lambda request: 500 if request.json["data"] % 3 == 0 else 200
+    outbox.subscribe(name="dies", tenant="*", max_attempts=1)
+    outbox.subscribe(name="retries", tenant="t", retry_schedule="300d", ordered=False)
+    outbox.subscribe(name="paused", active=False)
+    outbox.tenant("t").subscriptions.add(receiver.url, name="own", max_attempts=1)
+    for n in range(40):
+        outbox.emit(n, choose(["a.x", "a.y", "b"]), tenant=choose(["t", "t", None]))
+    outbox.ok("run", "--drain", failure_threshold=1000)
+    letters = [letter["id"] for letter in outbox.admin.dead_letters.list()]
+    outbox.admin.dead_letters.discard(letters[::3])
+    outbox.admin.dead_letters.replay(letters[1::3])
+    outbox.admin.events.replay(type="a.y", subscription="own")
+    everything = outbox.rows(
+        "select e.id, s.name, e.type, d.status, d.attempts from outbox.deliveries d "
+        "join outbox.events e on e.id = event_id "
+        "join outbox.subscriptions s on s.id = subscription_id order by seq desc, number desc"
+    )
+    assert {row[3] for row in everything} == {"pending", "delivered", "failed", "discarded"}
+    with outbox.connect() as conn:
+        for _ in range(60):
+            tenant = choose([{}, {}, {"tenant": "t"}])
+            name = choose(
+                [None, "own"] if tenant else [None, None, "dies", "retries", "paused", "own"]
+            )
+            status = choose([None, "pending", "retrying", "delivered", "failed", "discarded"])
+            kind, since = choose([None, "a.*", "a.y", "b"]), choose([None, "1h"])
+            wanted = [
+                (id, to)
+                for id, to, type, state, attempts in everything
+                if to == (name or ("own" if tenant else to))
+                and type.startswith((kind or "").rstrip("*"))
+                and status in (None, state, state == "pending" and attempts and "retrying")
+            ]
+            admin, found, cursor = Admin(connection=conn, **tenant), [], None
+            given = {"subscription": name, "status": status, "type": kind, "since": since}
+            while page := admin.deliveries.list(**given, cursor=cursor, limit=choose([7, 50])):
+                found, cursor = found + page, page[-1]["cursor"]
+            assert [(row["event_id"], row["subscription_name"]) for row in found] == wanted, given
+            if name or status:
+                events = [event["id"] for event in admin.events.search(**given, limit=100)]
+                assert events == list(dict.fromkeys(id for id, _ in wanted)), given
+    assert outbox.admin.deliveries.list(until="1h") == outbox.admin.events.search(until="1h") == []
+
+
+def test_show_has_the_request_that_was_sent_without_its_secrets(outbox, receiver):
+    receiver.respond = lambda _: web.Response(status=500, text="locked")
+    url = receiver.url.replace("//", "//me:hush@") + "/in"
+    outbox.subscribe(url, name="s", headers={"X-Key": "hush"}, body_signature="hex", max_attempts=2)
+    event_id = outbox.emit({"id": 1}, key="k", metadata={"a": "b"})
+    outbox.deliver()
+    shown, sent = (
+        Admin(database_url=outbox.url).deliveries.show(event_id, "s"),
+        receiver.requests[-1],
+    )
+    assert shown["request"]["body"].encode() == sent.body
+    differing = {n: v for n, v in shown["request"]["headers"].items() if sent.headers[n] != v}
+    assert set(differing.values()) == {"***"}
+    assert {
+        "Authorization",
+        "X-Key",
+        "webhook-signature",
+        "X-Webhook-Signature",
+    } <= differing.keys()
+    assert [attempt["response"] for attempt in shown["history"]] == ["locked"] * 2
+    printed = outbox.ok("delivery", "show", event_id, "s")
+    assert ("X-Key: ***" in printed, "attempt 2" in printed, "hush" in printed) == (
+        True,
+        True,
+        False,
+    )
+    recent = outbox.admin.deliveries.recent("s")
+    assert (recent["attempts"], recent["failed"], recent["median_seconds"] > 0) == (2, 2, True)
+    outbox.subscribe(name="later")
+    with pytest.raises(NotFound, match="no delivery to that"):
+        outbox.admin.deliveries.show(event_id, "later")
+
+
+def test_resend_makes_it_due_whatever_became_of_it_and_says_what_still_holds_it(outbox, receiver):
+    outbox.subscribe(name="s", max_attempts=2, retry_schedule="300d", retry_client_errors=False)
+    receiver.respond = lambda request: request.json["data"]
+    done, dead, waiting, behind = outbox.emit_many(
+        [200, 400, 500, 201], key=lambda s: "k" if s in (500, 201) else None
+    )
+    scheduled = outbox.emit(200, deliver_at=LATER)
+    outbox.ok("run", "--drain")
+    resend = outbox.admin.deliveries.resend
+    with outbox.running():
+        assert resend(behind, "s")["waiting"] == f"behind event {waiting} of the same key"
+        assert resend(scheduled, "s")["waiting"] == "its deliver_at has not come"
+    outbox.admin.subscriptions.pause("s")
+    receiver.respond = 200
+    receiver.requests.clear()
+    assert "the subscription is paused" in outbox.ok("delivery", "resend", dead, "s")
+    assert (
+        json.loads(outbox.ok("delivery", "resend", done, "s", "--new-id", "--json"))["status"]
+        == "pending"
+    )
+    outbox.admin.subscriptions.resume("s")
+    outbox.db.execute("delete from outbox.hastenings")  # which would make the retry due by itself
+    with outbox.connect() as conn:
+        Admin(connection=conn).deliveries.resend(waiting, "s")
+    outbox.start()
+    requests = receiver.wait_for(4)
+    assert sorted(data_of(requests)) == [200, 201, 400, 500]
+    assert {r.headers["webhook-id"] for r in requests} & {str(done), str(dead)} == {str(dead)}
+    wait_until(lambda: outbox.admin.deliveries.show(dead, "s")["status"] == "delivered")
+    assert [a["is_replay"] for a in outbox.admin.deliveries.show(dead, "s")["history"]] == [
+        False,
+        True,
+    ]
+
+
+def test_a_handler_that_has_run_is_not_run_again_by_mistake(outbox):
+    relay = Relay()
+
+    @relay.handler("h", types=["*"])
+    async def handle(conn, event):
+        pass
+
+    event_id = outbox.emit()
+    outbox.deliver(relay)
+    assert outbox.admin.deliveries.show(event_id, "h")["request"] is None
+    with pytest.raises(InvalidInput, match="only with a new id"):
+        outbox.admin.deliveries.resend(event_id, "h")
+
+
+def test_what_is_abandoned_is_named_then_expires_and_can_be_recovered(outbox, receiver):
+    outbox.admin.event_types.publish("*")
+    receiver.respond = 410
+    theirs = outbox.tenant("t").subscriptions.add(receiver.url, name="theirs")
+    outbox.subscribe("/ours", name="ours", tenant="t", active=False)
+    outbox.subscribe("/brief", name="brief", tenant="t", active=False, expire_after="1h")
+    outbox.emit_many(range(2500), key=lambda _: "one key", tenant="t")
+    outbox.emit("scheduled", tenant="t", deliver_at=LATER)
+    with outbox.running():
+        outbox.wait_until_routed()
+        wait_until(lambda: outbox.health(theirs) == "disabled")
+    outbox.db.execute("update outbox.pending set queued_at = now() - '8d'::interval")
+    outbox.db.execute("update outbox.pending set due = queued_at where due < now() + '1h'")
+    outbox.emit("fresh", tenant="t")
+    findings = [f["detail"] for f in outbox.admin.doctor() if f["check"] == "abandoned"]
+    assert "theirs of t is disabled, and its queue of 8d holds back pruning" in findings
+
+    def pending():
+        return [row["pending"] for row in outbox.admin.subscriptions.list()]
+
+    port = free_port()
+    with outbox.running(metrics_address=f"127.0.0.1:{port}"):
+        wait_until(lambda: pending() == [2502, 2502, 2])
+        metrics = http(f"http://127.0.0.1:{port}/metrics")[1]
+    assert f'webhook_abandoned_seconds{{subscriber="{theirs["id"]}"}} 691' in metrics
+    with outbox.running(self_service_expire_after="7d"):
+        wait_until(lambda: pending() == [2, 2502, 2])
+    (newest,) = outbox.tenant("t").deliveries.list(status="discarded", limit=1)
+    assert newest["error_code"] == "EXPIRED"
+
+    recover = ["subscription", "recover", "theirs", "--since", "1h"]
+    assert outbox.ok(*recover, "--dry-run") == "Would resend 2,500 deliveries.\n"
+    assert json.loads(outbox.ok(*recover, "--json"))["count"] == 2500
+    receiver.respond = 200
+    receiver.requests.clear()
+    outbox.start(self_service_expire_after="7d")
+    assert [n for n in data_of(receiver.wait_for(30)) if n != "fresh"][:20] == [*range(20)]
+
+
+def test_an_old_dead_letter_expires_and_frees_its_key(outbox, receiver):
+    receiver.respond = lambda request: request.json["data"]
+    outbox.subscribe(name="s", max_attempts=1, hold_on_dead_letter=True, expire_after="1h")
+    outbox.emit_many([500, 200], key=lambda _: "k")
+    outbox.deliver()
+    outbox.db.execute("update outbox.dead set created_at = now() - interval '2h'")
+    outbox.start()
+    assert data_of(receiver.wait_for(2)) == [500, 200]
+    (expired,) = outbox.admin.deliveries.list(status="discarded")
+    assert expired["last_error"].startswith("expired as a dead letter: HTTP 500")
