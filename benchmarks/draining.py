@@ -1,11 +1,20 @@
 """A backlog is there when the sender starts. Routing it is part of the relay's time."""
 
+import shutil
 import time
 
 import psycopg
 
 from benchmarks.receiver import HOSTS
-from benchmarks.rig import cpu_seconds, holds_within, peak_megabytes, wait_until, with_children
+from benchmarks.rig import (
+    Unavailable,
+    cpu_seconds,
+    holds_within,
+    peak_megabytes,
+    wait_until,
+    with_children,
+)
+from outbox_relay.testing.postgres import free_port
 
 EVENTS = 50_000
 FIRST_ARRIVAL_LIMIT = 30  # seconds
@@ -90,14 +99,28 @@ def under_snapshot(rig):
         return drain(rig, 500_000)
 
 
-def secure(rig, mutual):
+def secure(rig, mutual, env=None):
     fields = {"ca_pem": rig.ca.cert_pem.bytes().decode()}
     if mutual:
         client = rig.ca.issue_cert("relay.test")
         client.private_key_pem.write_to_path(rig.files / "client.key")
         fields["client_cert_pem"] = client.cert_chain_pems[0].bytes().decode()
         fields["client_key_ref"] = f"file://{rig.files}/client.key"
-    return drain(rig, 30_000, rig.https + "/ok", fields=fields)
+    return drain(rig, 30_000, rig.https + "/ok", fields=fields, env=env)
+
+
+def through_proxy(rig):
+    if not shutil.which("tinyproxy"):
+        raise Unavailable("tinyproxy is not installed")
+    port, config = free_port(), rig.files / "proxy.conf"
+    config.write_text(f"Port {port}\nListen 127.0.0.1\nMaxClients 2000\nLogLevel Critical\n")
+    with rig.program("tinyproxy", "-d", "-c", config):
+        return secure(rig, False, {"OUTBOX_PROXY_URL": f"http://127.0.0.1:{port}"})
+
+
+def with_oauth2(rig):
+    client = {"token_url": rig.http + "/token", "client_id": "a", "client_secret": "b"}
+    return drain(rig, fields={"oauth2": client})
 
 
 def chunks(rig):

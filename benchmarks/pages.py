@@ -17,7 +17,7 @@ from outbox_relay.testing.postgres import free_port
 CUSTOMERS = """
 insert into outbox.event_types (name) values ('*');
 insert into outbox.subscriptions (url, name, tenant, self_service)
-select 'https://shop-' || n || '.test', 'shop-' || n, 't' || n, true from generate_series(1, 10000) n
+select 'https://shop.test/' || n, 'shop-' || n, 't' || n, true from generate_series(1, 10000) n
 """
 LATENCY = """
 select max(finished_at - created_at) from outbox.events, outbox.attempt_log
@@ -59,7 +59,7 @@ def list_paths(subscription):
     return [f"/{name}?{query}" for name in ("deliveries", "api/events") for query in filters] + [
         *(
             "/deliveries?type=nothing",
-            "/deliveries?type=bench.*",
+            "/deliveries?type=order.*",
             "/api/deliveries",
             "/event-types",
         ),
@@ -78,7 +78,7 @@ def pages(rig):
     rig.db.execute(CUSTOMERS)
     rig.fill(rig.scaled(1_000_000), key="'order-' || n / 3", tenant=TENANT)
     rig.db.execute(HISTORY)
-    event_id = rig.value("select id from outbox.events where seq = 9")
+    event_id = rig.value("select id from outbox.events where seq = 10")
     paths = ["/", "/api/status?limit=50", "/api/status", "/events", "/events?text=order-2"]
     paths += ["/events?text=nothing", f"/events/{event_id}", f"/deliveries/{event_id}/main"]
     paths += ["/dead-letters", "/dead-letters/discard?all=1", "/subscriptions?health=paused"]
@@ -118,8 +118,8 @@ def flood(rig):
             page.append(milliseconds(client, "/subscriptions/quiet", quiet))
             event_id = rig.value("select outbox.emit('bench.one', '{}', tenant => 'quiet')")
             time.sleep(0.3)
-            taken = wait_until(partial(rig.value, LATENCY.format(event_id)))
-            delivery.append(1000 * taken.total_seconds())
+            wait_until(taken := partial(rig.value, LATENCY.format(event_id)))
+            delivery.append(1000 * taken().total_seconds())
         return statistics.median(page), statistics.median(delivery)
 
     async def pester(session, number):

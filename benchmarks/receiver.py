@@ -1,6 +1,6 @@
 """A receiver that costs next to nothing, so that the senders are what is measured.
 
-POST /ok, /timed (keeps each latency), /flaky (a tenth fail), /hang/…, /batch and /spans.
+POST /ok, /timed (keeps each latency), /flaky (a tenth fail), /hang/…, /batch, /token and /spans.
 POST /50ms, /250ms, /1s and /varied take that long to answer.
 POST /queueing and /refusing go to a `WeakEndpoint`.
 GET /stats, /latencies, /reset (with that endpoint's ?workers=&seconds=) and /resize?workers=.
@@ -74,13 +74,18 @@ class Receiver(asyncio.Protocol):
         shown = vars(Receiver.tally) | Receiver.weak.stats()
         if path != "/latencies":
             del shown["latencies"]
-        body = json.dumps(shown).encode()
+        self.reply_json(shown)
+
+    def reply_json(self, value):
+        body = json.dumps(value).encode()
         self.reply(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
 
     def answer(self, path, request):
         tally = Receiver.tally
         if path == b"/flaky" and random.random() < 0.1:
             self.transport.write(FAILED)
+        elif path == b"/token":
+            self.reply_json({"access_token": "t" * 800, "expires_in": 3600})  # as long as a JWT
         elif path == b"/spans":
             self.transport.write(OK)
         elif not path.startswith(b"/hang"):

@@ -70,6 +70,12 @@ class Session:
     def row(self, query: Any, **parameters: Any) -> Any:
         return self.rows(query, **parameters)[0]
 
+    def search(self, query: str, **parameters: Any) -> list[Any]:
+        """For a query that Postgres thinks so costly that it would spend a second compiling it."""
+        with self.transaction():
+            self.rows(load_queries("borrowing")["without_jit"])
+            return self.rows(query, **parameters)
+
     def call(self, name: str, *parameters: Any) -> Sequence[Any]:
         """One of the statements that are shared with the relay."""
         query = re.sub(r"\$(\d+)", r"%(p\1)s", load_queries("relay")[name])

@@ -51,7 +51,7 @@ class DeadLetters:
         with self._access.session() as session:
             selection = _selection(session, ids, **filters) | {"replayed": replayed}
             before = cursor or NO_CURSOR
-            return session.rows(_SQL["list"], **selection, before=before, limit=page_size(limit))
+            return session.search(_SQL["list"], **selection, before=before, limit=page_size(limit))
 
     def count(self, ids: Ids | None = None, **filters: Unpack[Filters]) -> int:
         """Of the open ones."""

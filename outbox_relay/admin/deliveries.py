@@ -4,7 +4,6 @@ import builtins
 import re
 from uuid import UUID
 
-from outbox_relay.admin import sources
 from outbox_relay.admin.access import (
     NO_CURSOR,
     Access,
@@ -26,6 +25,7 @@ from outbox_relay.admin.records import (
     Resent,
     Story,
 )
+from outbox_relay.admin.statuses import DELIVERY_STATUSES, numbers_in_view, state_of
 from outbox_relay.db.queries import load_queries, with_parts
 from outbox_relay.errors import InvalidInput, NotFound
 
@@ -52,14 +52,14 @@ class Deliveries:
 
         The status `retrying` picks those that are pending and have failed. The times are of `at`.
         """
-        status = one_of("status", status, sources.STATUSES)
+        status = one_of("status", status, DELIVERY_STATUSES)
         given = time_range(since, until) | labels(type, None, None) | _position(cursor)
         given |= {"limit": page_size(limit), "exact": bool(status or since or until)}
-        statuses = [status] if status else [s for s in sources.STATUSES if s != "retrying"]
+        statuses = [status] if status else [s for s in DELIVERY_STATUSES if s != "retrying"]
         with self._access.session() as session:
-            numbers = sources.numbers_in_view(session, session.subscription_number(subscription))
-            found = " union all ".join(f"({_newest(session, status)})" for status in statuses)
-            return session.rows(with_parts(_SQL["list"], source=found), **given, numbers=numbers)
+            numbers = numbers_in_view(session, session.subscription_number(subscription))
+            found = " union all ".join(f"({_newest(status)})" for status in statuses)
+            return session.search(with_parts(_SQL["list"], source=found), **given, numbers=numbers)
 
     def show(self, event: str | UUID, subscription: str | UUID) -> DeliveryStory:
         """With every attempt, and the request as the subscription's present settings make it."""
@@ -104,8 +104,8 @@ class Deliveries:
     def recent(self, subscription: str | UUID) -> RecentAttempts:
         """How its last 200 attempts went."""
         with self._access.session() as session:
-            query = with_parts(_SQL["latest_attempts"], source=sources.source(session, "attempted"))
-            attempts = session.rows(query, number=session.subscription_number(subscription))
+            number = session.subscription_number(subscription)
+            attempts = session.search(_SQL["latest_attempts"], number=number)
         seconds = sorted(attempt["seconds"] for attempt in attempts) or [None]
         failures = [attempt for attempt in attempts if attempt["error_code"]]
         return {
@@ -121,20 +121,17 @@ def resend_given_up(
     session: Session, number: int, since: Moment, dry_run: bool, progress: Progress | None
 ) -> int:
     """The dead letters and expired deliveries of one subscription."""
-    found = sources.source(session, "given_up")
-    queries = {name: with_parts(query, source=found) for name, query in _SQL.items()}
     given = time_range(since, None) | {"number": number, "new_ids": False}
     if dry_run:
-        return int(session.row(queries["count"], **given)["total"])
+        return int(session.search(_SQL["count"], **given)[0]["total"])
     session.spend("replays")
-    return session.work_through(queries, "resend", progress, **given)
+    return session.work_through(_SQL, "resend", progress, **given)
 
 
-def _newest(session: Session, status: str) -> str:
-    state = sources.state_of(status)
+def _newest(status: str) -> str:
+    state = state_of(status)
     time = "e.created_at" if state == "pending" else "d.at"
-    found = sources.source(session, status)
-    return with_parts(_SQL["newest"], source=found, status=f"'{state}'", time=time)
+    return with_parts(_SQL["newest"], source=_SQL[status], status=f"'{state}'", time=time)
 
 
 def _position(cursor: str | None) -> Row:

@@ -6,16 +6,16 @@ from uuid import UUID
 
 from psycopg.types.json import Jsonb
 
-from outbox_relay.admin import sources
 from outbox_relay.admin.access import NO_CURSOR, Moment, Row, Session, as_uuid, one_of, time_range
 from outbox_relay.admin.records import Event
+from outbox_relay.admin.statuses import DELIVERY_STATUSES, SOURCES, numbers_in_view, state_of
 from outbox_relay.db.queries import load_queries, with_parts
 from outbox_relay.errors import InvalidInput
 from outbox_relay.values.labels import Label, label_text
 
 _SQL = load_queries("events")
 _WITH_NO_DELIVERY = ("unrouted", "unmatched")
-STATUSES = (*_WITH_NO_DELIVERY, *sources.STATUSES)
+STATUSES = (*_WITH_NO_DELIVERY, *DELIVERY_STATUSES)
 _PAGE = 1000
 
 
@@ -48,16 +48,15 @@ class EventSearch:
                 raise InvalidInput(f"status: an {status} event has no subscription")
             found = [_SQL[status]]
         elif status:
-            found, state = [sources.source(session, status)], sources.state_of(status)
+            found, state = [SOURCES[status]], state_of(status)
         else:
             names = ("pending", "attempted", "given_up") if number is not None else ()
-            found = [sources.source(session, name) for name in names]
-        among = with_parts(_SQL["among_source"], source=" union all ".join(found))
-        self._among = among if found else "true"
+            found = [SOURCES[name] for name in names]
+        self._among = [with_parts(_SQL["among_source"], source=s) for s in found] or ["true"]
         self._can_change = bool(found)
         self._given = labels(type, key, tenant) | time_range(since, until)
         self._given |= {"number": number, "state": state, "seqs": None, "before": NO_CURSOR}
-        self._given["numbers"] = sources.numbers_in_view(session, number) if found else None
+        self._given["numbers"] = numbers_in_view(session, number) if found else None
 
     def newest(
         self,
@@ -70,12 +69,18 @@ class EventSearch:
         seqs: list[int] | None = None,
     ) -> list[Event]:
         """`text` is an id, key or idempotency key; or, if `broad`, a type or tenant too."""
-        return self._session.rows(
-            with_parts(_SQL["search"], among=self._among),
+        arms = ["by_id"] if only_id or text else []
+        arms += ["by_key", "by_idempotency_key", *("by_type", "by_tenant") * broad] if text else []
+        found = " union ".join(
+            with_parts(_SQL["newest"], among=among, arm=arm)
+            for among in self._among
+            for arm in [_SQL[name] for name in arms] or ["true"]
+        )
+        return self._session.search(
+            with_parts(_SQL["search"], found=found),
             **self._given | {"before": cursor or NO_CURSOR, "seqs": seqs},
-            text="" if only_id else text,
+            text=text,
             id=only_id or as_uuid(text),
-            broad=broad,
             limit=limit,
         )
 
@@ -100,9 +105,9 @@ class EventSearch:
             seen = {seq for seq in (*seen, *fresh[:_PAGE]) if seq >= floor}
 
     def _from_floor(self, floor: int) -> list[int]:
-        query = with_parts(_SQL["from_floor"], among=self._among)
-        seqs: list[int] = self._session.row(query, **self._given, floor=floor)["seqs"]
-        return seqs
+        queries = [with_parts(_SQL["from_floor"], among=among) for among in self._among]
+        found = [self._session.search(query, **self._given, floor=floor) for query in queries]
+        return sorted({seq for (row,) in found for seq in row["seqs"]})
 
 
 def labels(type: str | None, key: Label | None, tenant: Label | None) -> Row:

@@ -21,7 +21,9 @@ def read_status(access: Access, limit: int | None) -> Status:
     query = with_columns(load_queries("subscriptions")["worst_first"], _SETTINGS)
     most = None if limit is None else page_size(limit)
     with access.session() as session:
-        rows = session.rows(query, **EVERY_SUBSCRIPTION, worst_first=[*get_args(Health)], most=most)
+        rows = session.search(
+            query, **EVERY_SUBSCRIPTION, worst_first=[*get_args(Health)], most=most
+        )
         totals = [row.pop("totals") for row in rows] or [_NO_TOTALS]
         status: Status = totals[0] | {"subscriptions": [without_secrets(row) for row in rows]}
         if access.scope is None:

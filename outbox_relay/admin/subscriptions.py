@@ -54,7 +54,7 @@ class Filters(TypedDict, total=False):
 
 def read_subscriptions(session: Session, **filters: Any) -> list[Subscription]:
     """With their health."""
-    rows = session.rows(with_columns(_SQL["list"], _SHOWN), **EVERY_SUBSCRIPTION | filters)
+    rows = session.search(with_columns(_SQL["list"], _SHOWN), **EVERY_SUBSCRIPTION | filters)
     return [without_secrets(row) for row in rows]
 
 
@@ -100,7 +100,7 @@ class Subscriptions:
 
     def count(self, search: str | None = None, **filters: Unpack[Filters]) -> int:
         with self._access.session() as session:
-            return int(session.row(_SQL["count"], **_selection(search, **filters))["count"])
+            return int(session.search(_SQL["count"], **_selection(search, **filters))[0]["count"])
 
     def show(self, subscription: str | UUID) -> Subscription:
         with self._access.session() as session:

@@ -1,11 +1,9 @@
 -- `scope` is the one tenant that the caller may see, or null for all.
 
--- name: selection
+-- name: candidates
 select d.*, s.id as subscription_id, s.name as subscription_name
 from outbox.dead d join outbox.subscriptions s on s.number = d.subscription
 where outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
-  and (%(scope)s::text is null
-       or (select outbox.shows_event(%(scope)s, tenant, type, id) from outbox.events where seq = d.event_seq))
   and (d.open or (%(replayed)s and d.discarded_at is null))
   and (%(number)s::integer is null or d.subscription = %(number)s)
   and (%(ids)s::bigint[] is null or d.id = any(%(ids)s::bigint[] || array(
@@ -17,10 +15,18 @@ where outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
   and (%(since)s::timestamptz is null or d.created_at >= %(since)s)
   and (%(until)s::timestamptz is null or d.created_at < %(until)s);
 
+-- name: is_shown
+%(scope)s::text is null or (select outbox.shows_event(%(scope)s, tenant, type, id) from outbox.events where seq = d.event_seq);
+
+-- name: selection
+select * from ({candidates}) d where {is_shown};
+
 -- name: list
+-- A limit that Postgres cannot know makes it plan for an early end.
 select d.id, e.id as event_id, e.type, e.key, e.tenant, d.subscription_id, d.subscription_name,
        d.attempts, d.error_code, d.error, d.created_at, d.replayed_at
-from (select * from ({selection}) chosen where id < %(before)s order by id desc limit %(limit)s) d
+from (select * from (select * from ({candidates}) d where id < %(before)s order by id desc limit (select null::bigint)) d
+      where {is_shown} order by id desc limit %(limit)s) d
 join outbox.events e on e.seq = d.event_seq order by d.id desc;
 
 -- name: count

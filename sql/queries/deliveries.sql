@@ -22,29 +22,29 @@ select event_seq, subscription, created_at as at from outbox.dead where discarde
 select event_seq, subscription, finished_at as at from outbox.attempt_log where error_code is null;
 
 -- name: attempted
-select event_seq, subscription, finished_at as at from outbox.attempt_log;
+select event_seq, subscription from outbox.attempt_log;
 
 -- name: given_up
-select event_seq, subscription, created_at as at from outbox.dead where replayed_at is null;
+select event_seq, subscription from outbox.dead;
 
--- name: by_way_of_events
--- History has no index by subscription, so a tenant's is found from its events.
-select e.seq as event_seq, found.subscription, found.at
-from outbox.events e, lateral (select * from ({source}) history where event_seq = e.seq offset 0) found
-where e.tenant = %(scope)s;
+-- name: own
+-- History has no index by subscription. This lets Postgres find a tenant's from its events.
+%(scope)s::text is null or e.tenant = %(scope)s;
 
 -- name: newest
--- The state is checked last, and only for as many rows as it takes.
+-- What is slow to check is checked last, on no more rows than it takes. A limit that Postgres cannot
+-- know makes it plan for an early end.
 select event_seq, subscription from (
     select distinct d.event_seq, d.subscription
     from ({source}) d left join outbox.events e on e.seq = d.event_seq
     where d.event_seq <= %(before_seq)s and (d.event_seq < %(before_seq)s or d.subscription < %(before_number)s)
       and (%(numbers)s::integer[] is null or d.subscription = any(%(numbers)s::integer[]))
-      and outbox.shows_event(%(scope)s, e.tenant, e.type, e.id) and outbox.is_of_type(e.type, %(type)s)
+      and ({own}) and outbox.is_of_type(e.type, %(type)s)
       and (%(since)s::timestamptz is null or {time} >= %(since)s) and (%(until)s::timestamptz is null or {time} < %(until)s)
-    order by d.event_seq desc, d.subscription desc offset 0
+    order by d.event_seq desc, d.subscription desc limit (select null::bigint)
 ) candidate
 where (select true from outbox.subscriptions where number = subscription)
+  and (%(scope)s::text is null or (select outbox.is_for_tenants(type, id) from outbox.events where seq = event_seq))
   and (not %(exact)s or {status} = (select status from outbox.delivery_states state
                                     where (state.event_seq, state.subscription) = (candidate.event_seq, candidate.subscription)))
 order by event_seq desc, subscription desc limit %(limit)s;
@@ -66,7 +66,8 @@ select array(select number from outbox.subscriptions where tenant = %(scope)s an
 -- name: latest_attempts
 select e.id as event_id, e.type, a.attempt, a.finished_at - make_interval(secs => a.seconds) as started_at,
        a.seconds::numeric::float8 as seconds, a.status, a.error_code, a.error, a.response, a.trace_id
-from (select distinct event_seq from ({source}) tried where subscription = %(number)s order by event_seq desc limit 200) latest,
+from (select distinct event_seq from outbox.attempt_log left join outbox.events e on e.seq = event_seq
+      where subscription = %(number)s and ({own}) order by event_seq desc limit 200) latest,
 lateral (select * from outbox.events where seq = latest.event_seq offset 0) e,
 lateral (select * from outbox.attempt_log where event_seq = e.seq and subscription = %(number)s offset 0) a
 where outbox.shows_event(%(scope)s, e.tenant, e.type, e.id) order by a.finished_at desc limit 200;
@@ -83,9 +84,11 @@ from outbox.events where seq = %(seq)s;
 
 -- name: selection
 -- What `recover` sends again: the dead letters, and what has expired.
-select distinct event_seq from ({source}) d
-where subscription = %(number)s and at >= %(since)s and (
-    select status = 'failed' or error_code = 'EXPIRED' from outbox.delivery_states state
+select event_seq from outbox.dead where subscription = %(number)s and open and created_at >= %(since)s
+union all
+select distinct event_seq from outbox.dead d left join outbox.events e on e.seq = event_seq
+where subscription = %(number)s and error_code = 'EXPIRED' and discarded_at >= %(since)s and ({own}) and (
+    select error_code = 'EXPIRED' from outbox.delivery_states state
     where (state.event_seq, state.subscription) = (d.event_seq, d.subscription)
 );
 

@@ -12,41 +12,53 @@ where not exists (select from outbox.delivery_states where event_seq = u.event_s
 seq in (select event_seq from ({source}) d
         where %(numbers)s::integer[] is null or subscription is null or subscription = any(%(numbers)s::integer[]));
 
--- name: visible
+-- name: candidates
 -- {among} is the condition above, or `true`.
 select seq, id, type, key, tenant, idempotency_key from outbox.events
-where outbox.shows_event(%(scope)s, tenant, type, id) and seq < %(before)s and outbox.is_of_type(type, %(type)s)
+where (%(scope)s::text is null or tenant = %(scope)s) and seq < %(before)s and outbox.is_of_type(type, %(type)s)
   and (%(seqs)s::bigint[] is null or seq = any(%(seqs)s::bigint[]))
   and (%(key)s::text is null or key = %(key)s) and (%(tenant)s::text is null or tenant = %(tenant)s)
   and (%(since)s::timestamptz is null or created_at >= %(since)s) and (%(until)s::timestamptz is null or created_at < %(until)s)
   and {among};
 
--- name: has_status
-%(state)s::text is null or (
+-- name: fits
+-- Slow, so it is checked last.
+(%(scope)s::text is null or outbox.is_for_tenants(type, id)) and (%(state)s::text is null or (
     select true from outbox.delivery_states d where d.event_seq = seq and d.status = %(state)s
        and (%(numbers)s::integer[] is null or d.subscription = any(%(numbers)s::integer[])) limit 1
-);
+));
 
 -- name: from_floor
-select array(select seq from (select seq from ({visible}) e where seq >= %(floor)s offset 0) e where {has_status} order by seq) as seqs;
+select array(select seq from (select * from ({candidates}) e where seq >= %(floor)s offset 0) e where {fits} order by seq) as seqs;
 
 -- name: horizon
 -- No event can still appear below its `floor`, and no delivery can still finish below `oldest_pending`.
 select to_jsonb(outbox.advance_horizon(jsonb_populate_record(null::outbox.horizon, %(horizon)s))) as horizon,
        (select min(event_seq) from outbox.pending) as oldest_pending;
 
+-- name: newest
+-- Of those that meet {arm}. A limit that Postgres cannot know makes it plan for an early end.
+(select seq from (select seq, id, type from ({candidates}) e where {arm} order by seq desc limit (select null::bigint)) e
+ where {fits} order by seq desc limit %(limit)s);
+
+-- name: by_id
+id = %(id)s;
+
+-- name: by_key
+key = %(text)s;
+
+-- name: by_idempotency_key
+seq = any(array(select seq from outbox.events where idempotency_key = %(text)s));
+
+-- name: by_type
+type = %(text)s;
+
+-- name: by_tenant
+tenant = %(text)s;
+
 -- name: search
--- Each arm of `text` has its own index; one OR over them would read the whole table.
-with visible as not materialized ({visible}), found as (
-    (select seq from (select seq from visible where %(text)s::text is null order by seq desc offset 0) e
-     where {has_status} order by seq desc limit %(limit)s)
-    union (select seq from visible where id = %(id)s)
-    union (select seq from visible where key = %(text)s order by seq desc limit %(limit)s)
-    union (select seq from (select seq from visible where idempotency_key = %(text)s offset 0) few order by seq desc limit %(limit)s)
-    union (select seq from visible where %(broad)s and type = %(text)s order by seq desc limit %(limit)s)
-    union (select seq from visible where %(broad)s and tenant = %(text)s order by seq desc limit %(limit)s)
-    order by seq desc limit %(limit)s
-)
+-- {found} is a union of `newest`. Each arm has its own index; one OR over them would read the whole table.
+with found as (select seq from ({found}) arms order by seq desc limit %(limit)s)
 select e.id, e.seq, e.type, e.key, e.tenant, e.idempotency_key, e.created_at, e.deliver_at,
        outbox.read_trace(e.traceparent, null) ->> 2 as trace_id,
        case when exists (select from outbox.unrouted where event_seq = e.seq) then 'unrouted'
@@ -56,7 +68,7 @@ select e.id, e.seq, e.type, e.key, e.tenant, e.idempotency_key, e.created_at, e.
                   and (%(number)s::integer is null or d.subscription = %(number)s)
                 order by array_position(array['failed', 'pending', 'delivered', 'discarded'], d.status) limit 1
             ), 'unmatched') end as status
-from found, lateral (select * from outbox.events where seq = found.seq and ({has_status}) offset 0) e
+from found, lateral (select * from outbox.events where seq = found.seq offset 0) e
 order by e.seq desc;
 
 -- name: details

@@ -11,7 +11,7 @@ from tests.support.pgbouncer import is_open
 SERVICES = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
 
 
-def compose_up(outbox, database_url, collector_url, **more_environment):
+def compose_up(outbox, database_url, collector_url):
     """Only addresses change. Returns the ports of the relays' metrics."""
     receiver_port, metrics_ports = free_port(), []
     addresses = {
@@ -33,9 +33,7 @@ def compose_up(outbox, database_url, collector_url, **more_environment):
         program, *arguments = map(local, SERVICES[name]["command"])
         environment = {key: local(value) for key, value in SERVICES[name]["environment"].items()}
         unset = dict.fromkeys(outbox.settings)
-        return outbox.launch(
-            *programs[program], *arguments, **unset, **environment, **more_environment
-        )
+        return outbox.launch(*programs[program], *arguments, **unset, **environment)
 
     assert start("migrate").wait() == 0
     start("receiver")

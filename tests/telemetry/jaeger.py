@@ -17,7 +17,10 @@ from tests.support.compose import compose_up
 from tests.support.outbox import Outbox, http, wait_until
 from tests.support.web import serving
 
-PROGRAM, RELEASE = "github.com/jaegertracing/jaeger/cmd/jaeger", "v1.75.0"  # which is Jaeger 2.12
+PROGRAM, RELEASE = (
+    "github.com/jaegertracing/jaeger/cmd/jaeger",
+    "v1.75.0",
+)  # Jaeger 2 shares its module with version 1
 EXPECTED = [
     "shop: POST /orders",
     "  shop: send order.paid",

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import Request, Response
 
 from outbox_relay.admin.access import as_uuid
-from outbox_relay.admin.sources import STATUSES
+from outbox_relay.admin.statuses import DELIVERY_STATUSES
 from outbox_relay.web.confirming import ASKS, Plan, ask_then_act
 from outbox_relay.web.pages.searching import TIMES, list_page
 from outbox_relay.web.rendering import render
@@ -19,7 +19,7 @@ router = page_router("/deliveries")
 
 @router.get("")
 def deliveries(request: Request, admin: TheAdmin, cursor: str = "") -> Response:
-    choices: dict[str, object] = {"status": STATUSES}
+    choices: dict[str, object] = {"status": DELIVERY_STATUSES}
     if site_of(request).is_portal:  # few enough to choose from
         choices["subscription"] = {
             str(s["id"]): s["name"] or s["url"] for s in admin.subscriptions.list()
