@@ -1,7 +1,10 @@
 import os
+import shutil
+import tempfile
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
+import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
 from pytest_postgresql.janitor import DatabaseJanitor
@@ -9,6 +12,8 @@ from pytest_postgresql.janitor import DatabaseJanitor
 from outbox_relay.testing import RecordingReceiver, ThrowawayPostgres, install_schema
 from tests.support.outbox import Outbox
 from tests.support.pgbouncer import run_pgbouncer
+
+MEMORY = "/dev/shm"
 
 settings.register_profile(
     "seeded",
@@ -35,12 +40,30 @@ def janitor(server, name, **more):
     return DatabaseJanitor(host="127.0.0.1", port=server.port, dbname=name, **login, **more)
 
 
+@contextmanager
+def in_memory_if_there_is_room(server):
+    """Gives a tablespace. On a disk, making and dropping databases takes a fifth of the run."""
+    if not os.access(MEMORY, os.W_OK) or shutil.disk_usage(MEMORY).free < 2e9:
+        yield "pg_default"
+        return
+    with tempfile.TemporaryDirectory(dir=MEMORY) as directory:
+        shutil.chown(directory, server.data.stat().st_uid)
+        run(server, f"create tablespace memory location '{directory}'")
+        yield "memory"
+
+
+def run(server, statement):
+    with psycopg.connect(server.url, autocommit=True) as conn:
+        conn.execute(statement)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with (
         ThrowawayPostgres(fsync="off", max_prepared_transactions=2) as server,
-        janitor(server, "migrated"),
+        in_memory_if_there_is_room(server) as tablespace,
     ):
+        run(server, f"create database migrated tablespace {tablespace}")
         install_schema(server.url.removesuffix("postgres") + "migrated")
         yield server
 

@@ -41,7 +41,7 @@ def test_no_default_changes_what_the_product_does(empty_url, receiver, tmp_path,
         (story,) = admin.events.stories("k")
         assert story["deliver_at"].timestamp() == 1577923200
         assert [attempt["status"] for attempt in story["deliveries"][0]["history"]] == [500, 200]
-        assert admin.status()["subscriptions"][0]["health"] == "healthy"
+        assert admin.status()["subscriptions"][0]["consecutive_failures"] == 0
         assert sum(step["delivered"] for step in admin.history()) == 1
         assert [row["check"] for row in admin.doctor() if not row["ok"]] == ["relays"]
         assert admin.subscriptions.test("s")["status"] == 500

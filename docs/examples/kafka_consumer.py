@@ -25,6 +25,7 @@ with psycopg.connect(os.environ["DATABASE_URL"]) as conn, closing(Consumer(setti
             raise KafkaException(message.error())
         event = json.loads(message.value())
         with conn.transaction():
-            if receive_in_tx(conn, "accounting", event["id"]):
+            # `subscription test` publishes an event too, of the type outbox.test.
+            if event["type"] == "order.paid" and receive_in_tx(conn, "accounting", event["id"]):
                 conn.execute("insert into revenue values (%s)", [event["data"]["amount"]])
         consumer.store_offsets(message)  # only after the commit; a repeat is harmless

@@ -198,6 +198,14 @@ class Access:
         if self.open_transaction() is not None:
             raise InvalidInput(f"{operation} cannot run inside an application's transaction")
 
+    def spend_for_good(self, session: Session, calls: str) -> None:
+        """For what a rollback cannot undo. In an application's transaction it would refund it."""
+        if session.is_borrowed and self.scope is not None and (url := self.database_url()):
+            with connect(url) as conn:
+                Session(Executor(conn), conn, self.scope).spend(calls)
+        else:
+            session.spend(calls)
+
     @cached_property
     def keyring(self) -> Keyring:
         return Keyring(self.settings.encryption_keys())

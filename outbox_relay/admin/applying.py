@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ _LISTS = ("event_types", "subscriptions")
 _LEFT_ALONE = ("active", "secret", "starting_seq", "client_key_pem")  # if they are left out
 _DEFAULTS = {name: field.default for name, field in FIELDS.items() if name not in _LEFT_ALONE}
 _OF_A_TYPE = ("description", "schema", "example")
+_WIDENING = {"event_types", "filter"}
 _KEY_PARTS = {"client_cert_pem", "client_key_ref"}
 
 
@@ -86,6 +88,8 @@ class _Plan:
         wanted: dict[tuple[Any, ...], tuple[str, Row, Row]] = {}
         for where, entry in entries.items():
             with _at(where):
+                for name in _WIDENING & {name for name, value in entry.items() if value is None}:
+                    raise InvalidInput(f"{name} is empty; leave it out if you mean no restriction")
                 given = _DEFAULTS | {
                     n: v for n, v in entry.items() if v is not None or n not in FIELDS
                 }
@@ -109,8 +113,13 @@ class _Plan:
     def remove(self, rows: list[Row]) -> None:
         for row in rows:
             with _at(f"the subscription {row['name']!r}"):
-                self._subscriptions.remove(row["id"], force=self._force)
-            self._note("remove", "subscription", row["name"] or row["id"], {})
+                gone = self._subscriptions.remove(row["id"], force=self._force)
+            lost = {
+                "pending": gone["pending"] + gone["unrouted"],
+                "dead_letters": gone["dead_letters"],
+            }
+            fields = {name: (count, 0) for name, count in lost.items() if count}
+            self._note("remove", "subscription", row["name"] or row["id"], fields)
 
     def unpublish(self, names: list[str]) -> None:
         for name in names:
@@ -229,4 +238,13 @@ def _typed(value: Any) -> Any:
 
 
 def _hide(field: str, value: Any) -> Any:
+    if value and field == "url":
+        value = _without_path(value)
+    elif value and field == "oauth2":
+        value = value | {"token_url": _without_path(value["token_url"])}
     return map_secrets({field: value}, lambda _: HIDDEN)[field]
+
+
+def _without_path(url: str) -> str:
+    """Many endpoints keep a token there."""
+    return re.sub(r"(?i)^(https?://[^/?#]*)[/?#].+", r"\1/…", url)

@@ -18,6 +18,7 @@ from outbox_relay.admin.access import (
 )
 from outbox_relay.admin.events import Events
 from outbox_relay.admin.records import DeadLetter, DeadLetterStory
+from outbox_relay.admin.statuses import numbers_in_view
 from outbox_relay.db.queries import load_queries
 from outbox_relay.db.rows import UNREADABLE_PAYLOAD
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
@@ -135,7 +136,7 @@ def _selection(
     return time_range(since, until) | {
         "ids": None if ids is None else numbers,
         "event_ids": event_ids,
-        "number": session.subscription_number(subscription),
+        "numbers": numbers_in_view(session, session.subscription_number(subscription)),
         "error_code": error_code and error_code.strip(),
         "through": through,
         "except_code": None,

@@ -95,11 +95,16 @@ class Deliveries:
                 return {
                     "status": "pending",
                     "waiting": "it is queued once this transaction commits",
+                    "last_error": None,
                 }
             now = _find(session, event, subscription)[2]["deliveries"][0]
             if not done and before["status"] == now["status"] != "pending":
                 raise InvalidInput("the subscription may no longer receive this event")
-            return {"status": now["status"], "waiting": now["waiting"]}
+            return {
+                "status": now["status"],
+                "waiting": now["waiting"],
+                "last_error": now["last_error"],
+            }
 
     def recent(self, subscription: str | UUID) -> RecentAttempts:
         """How its last 200 attempts went."""
@@ -121,11 +126,11 @@ def resend_given_up(
     session: Session, number: int, since: Moment, dry_run: bool, progress: Progress | None
 ) -> int:
     """The dead letters and expired deliveries of one subscription."""
-    given = time_range(since, None) | {"number": number, "new_ids": False}
+    given = time_range(since, None) | {"number": number}
     if dry_run:
         return int(session.search(_SQL["count"], **given)[0]["total"])
     session.spend("replays")
-    return session.work_through(_SQL, "resend", progress, **given)
+    return session.work_through(_SQL, "recover", progress, **given)
 
 
 def _newest(status: str) -> str:

@@ -15,6 +15,7 @@ from outbox_relay.values.labels import label_text
 
 _SQL = load_queries("event_types")
 _MOST_NAMED = 20
+_QUEUED = "their deliveries and dead letters of the types that are then unpublished"
 
 
 class _Undo(Exception):
@@ -79,7 +80,8 @@ class EventTypes:
                 if dry_run:
                     raise _Undo
                 if cut_off and not force:
-                    raise NeedsConsent(f"this would cut off {_named(cut_off)}", "force", "go ahead")
+                    problem = f"this would cut off {_named(cut_off)}, and discard {_QUEUED}"
+                    raise NeedsConsent(problem, "force", "go ahead")
             if cut_off and not dry_run:
                 _discard_unpublished(session)
             return cut_off

@@ -48,7 +48,10 @@ def sanitize(access: Access) -> int:
         # Before the lock too, which would stall a database that is in use.
         for query in ("relays", "lock", "relays"):
             if [row for row in session.rows(queries[query]) if row["count"]]:
-                raise OutboxError("a relay is running on this database, so it is not an idle copy")
+                raise OutboxError(
+                    "a relay is running on this database; if it is a copy that was made "
+                    "in the last ten seconds, try again"
+                )
         paused = len(session.rows(queries["disarm_subscriptions"]))
         session.rows(queries["drop_queues_and_keys"])
     return paused

@@ -137,6 +137,7 @@ class DeliveryStory(Delivery):
 class Resent(TypedDict):
     status: DeliveryStatus
     waiting: str | None  # what it still waits for, if anything
+    last_error: str | None
 
 
 class RecentFailure(_Answer):

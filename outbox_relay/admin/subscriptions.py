@@ -139,7 +139,7 @@ class Subscriptions:
                             "a secret that is replaced has no grace; rotate it instead"
                         )
                     row["old_secrets"] = []
-                if "active" in row:
+                if "active" in row and not session.is_for_tenant:
                     row["paused_with_all"] = False
                 if (starting_seq := row.get("starting_seq")) is not None:
                     session.rows(_SQL["backfill_again"], **found, starting_seq=starting_seq)
@@ -229,7 +229,7 @@ class Subscriptions:
             found = session.find_subscription(subscription)
             self._check_not_held(found)
             loaded = load_for_test(self._access, session, found["number"])
-            session.spend("tests")
+            self._access.spend_for_good(session, "tests")
         return send_test_request(loaded, self._access.settings)
 
     def remove(

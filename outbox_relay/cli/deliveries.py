@@ -62,5 +62,5 @@ def show_(event: str, subscription: str, as_json: bool) -> None:
 def resend(event: str, subscription: str, new_id: bool, as_json: bool) -> None:
     """Make a delivery due now, whether it succeeded, is dead, or waits for a retry."""
     result = admin().deliveries.resend(event, subscription, new_id=new_id)
-    state = ": ".join(filter(None, [result["status"], result["waiting"]]))
+    state = ": ".join(filter(None, [result["status"], result["waiting"] or result["last_error"]]))
     show(result, as_json, f"Resent. It is now {state}.")

@@ -1,5 +1,6 @@
 """`subscription …`"""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -117,7 +118,11 @@ def pause(reference: str | None, everything: bool, as_json: bool) -> None:
 def resume(reference: str | None, everything: bool, skip_backlog: bool, as_json: bool) -> None:
     """Send again after a pause or after being disabled, starting now."""
     if _is_one(reference, everything):
-        row = admin().subscriptions.resume(reference or "", skip_backlog=skip_backlog)
+        theirs, name = admin().subscriptions, reference or ""
+        if skip_backlog and sys.stdin.isatty():
+            waiting = counted(theirs.show(name)["pending"], "pending delivery")
+            click.confirm(f"Discard its backlog, of {waiting} so far?", abort=True, err=True)
+        row = theirs.resume(name, skip_backlog=skip_backlog)
         _report("Skipped the backlog of, and resumed," if skip_backlog else "Resumed", row, as_json)
     elif skip_backlog:
         raise click.UsageError("--skip-backlog is for one subscription at a time")
@@ -144,8 +149,17 @@ def recover(reference: str, as_json: bool, **options: Any) -> None:
     """Send again what has failed or expired, retry the rest, and undo a disabling."""
     with progress("resent") as report:
         count = admin().subscriptions.recover(reference, progress=report, **options)
-    message = f"{'Would resend' if options['dry_run'] else 'Resent'} {counted(count, 'delivery')}."
+    message = f"Resent {counted(count, 'delivery')}, and made due what was waiting."
+    if options["dry_run"]:
+        message = f"Would resend {counted(count, 'delivery')}."
     show({"count": count, "dry_run": options["dry_run"]}, as_json, message)
+    if not options["dry_run"]:
+        _warn_if_inactive(admin().subscriptions.show(reference))
+
+
+def _warn_if_inactive(row: "Subscription") -> None:
+    if not row["active"]:
+        click.echo(f"It is {row['health']}: nothing is sent until you resume it.", err=True)
 
 
 @subscription.command()
@@ -155,8 +169,7 @@ def retry(reference: str, as_json: bool) -> None:
     """Make waiting retries due now."""
     row = admin().subscriptions.retry(reference)
     _report("Retrying", row, as_json)
-    if not row["active"]:
-        click.echo(f"It is {row['health']}: nothing is sent until you resume it.", err=True)
+    _warn_if_inactive(row)
 
 
 @subscription.command("rotate-secret")

@@ -16,7 +16,7 @@ from outbox_relay.errors import InvalidInput
 from outbox_relay.values.jsonable import from_json
 
 _DOCUMENTS = ("filter", "schema", "example")
-_VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+_VARIABLE = re.compile(r"\$(\$?)(?:\{([^{}]*)\}|([A-Z][A-Z0-9_]{2,})\b)")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]+)?", re.IGNORECASE)
 
 
@@ -41,7 +41,7 @@ def read_manifest(text: str) -> dict[str, Any]:
 
 
 def _mend(error: yaml.MarkedYAMLError, line: list[str]) -> str:
-    if re.search(r"[:,\[-] *\*|[\[{,] *(\w+: *)?\$\{", "".join(line)):
+    if re.search(r"[:,\[-] *\*|[\[{].*\$\{", "".join(line)):
         return "put quotes around a value that begins with *, and around ${…} inside [] or {}"
     return f"not YAML: {error.problem}"
 
@@ -112,6 +112,12 @@ def _value(node: Node, where: str, is_json: bool) -> Any:
 def _variable(found: re.Match[str], where: str) -> str:
     if found[1]:
         return found[0][1:]
+    if found[3]:
+        raise InvalidInput(
+            f"{where}: write a variable as ${{NAME}}, and a plain $ before capitals as $$"
+        )
+    if not re.fullmatch(r"\w+", found[2]):
+        raise InvalidInput(f"{where}: ${{…}} takes only a variable's name, and no default")
     if found[2] not in os.environ:
         raise InvalidInput(f"{where}: the variable {found[2]} is not set")
     return os.environ[found[2]].rstrip("\r\n")

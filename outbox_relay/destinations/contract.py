@@ -79,6 +79,9 @@ class Result(Struct, frozen=True, gc=False):
         return self.timed_out or self.verdict == "too large"
 
 
+DONE, POSTPONED = Result("done"), Result("postponed")
+
+
 class Destination(ABC):
     """One subscription's way out."""
 

@@ -1,9 +1,10 @@
 """Validates payloads as the type that a handler's annotation names."""
 
+import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace, UnionType
@@ -81,10 +82,16 @@ def _by_field_names(data: Any, hint: Any) -> Any:
             for name, stored_as in _stored_names(hint).items()
             if stored_as in data
         }
-    if origin in (list, set, frozenset, tuple) and isinstance(data, list) and inner:
-        return [_by_field_names(item, inner[0]) for item in data]
-    if origin is dict and isinstance(data, dict) and inner:
-        return {key: _by_field_names(item, inner[1]) for key, item in data.items()}
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type) and isinstance(data, dict):
+        hints = get_type_hints(hint)
+        return {name: _by_field_names(item, hints.get(name)) for name, item in data.items()}
+    if origin is tuple and isinstance(data, list) and ... not in inner:
+        return [_by_field_names(item, member) for item, member in zip(data, inner, strict=True)]
+    if isinstance(origin, type) and issubclass(origin, Iterable) and inner:
+        if isinstance(data, list):
+            return [_by_field_names(item, inner[0]) for item in data]
+        if isinstance(data, dict):
+            return {key: _by_field_names(item, inner[-1]) for key, item in data.items()}
     if origin is Annotated:
         return _by_field_names(data, inner[0])
     if origin in (Union, UnionType):

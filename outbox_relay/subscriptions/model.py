@@ -76,10 +76,10 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant, Client], to
         EVENTS, "Backfill from event number", "Backfill kept events from here; 0 for all.",
         for_tenants=True)]
     self_service: Annotated[bool, Setting(
-        EVENTS, "Its tenant manages it", "On, its tenant manages it and gets published types.",
+        EVENTS, "Its tenant manages it", "It then gets only published types.",
         kinds=WEBHOOKS)]
     active: Annotated[bool, Setting(
-        EVENTS, "Active", "Off, events queue.", for_tenants=True, default=True)]
+        EVENTS, "Active", "While this is off, events wait.", for_tenants=True, default=True)]
 
     envelope: Annotated[str, Setting(
         REQUEST, "Envelope", "The shape of the body.",
@@ -89,7 +89,7 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant, Client], to
         REQUEST, "Transform", "A JMESPath expression over the envelope, which gives the body.",
         kinds=SENT, metavar="JMESPATH")]
     batch_size: Annotated[int, Setting(
-        REQUEST, "Events a request", "The most events in one request.",
+        REQUEST, "Events in each request", "The most events in one request.",
         for_tenants=True, default=1)]
     signing: Annotated[str, Setting(
         AUTH, "Signing", "With a shared secret, or with a key pair.",
@@ -123,13 +123,13 @@ class Visible(TypedDict, Generic[Duration, Durations, Names, Tenant, Client], to
         LIMITS, "Expire after", "Discard what has been due this long, such as 30d.",
         metavar="DURATION")]
     ordered: Annotated[bool, Setting(
-        LIMITS, "Keep each key's events in order", "Off, keys are ignored.",
+        LIMITS, "Keep each key's events in order", "A key, such as an order's id, groups events.",
         for_tenants=True, default=True)]
     hold_on_dead_letter: Annotated[bool, Setting(
-        LIMITS, "Stop a key at its dead letter", "On, a key waits behind its dead letter.",
+        LIMITS, "Stop a key at its dead letter", "Later events of that key then wait for it.",
         for_tenants=True)]
     retry_client_errors: Annotated[bool, Setting(
-        LIMITS, "Retry 4xx answers", "Off, a 4xx is a dead letter at once.",
+        LIMITS, "Retry 4xx answers", "If this is off, a 4xx is a dead letter at once.",
         for_tenants=True, kinds=WEBHOOKS, default=True)]
 
     ca_pem: Annotated[str | None, Setting(

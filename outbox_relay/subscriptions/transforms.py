@@ -4,7 +4,7 @@ from typing import Any
 
 import jmespath
 from jmespath.exceptions import JMESPathError, JMESPathTypeError, ParseError
-from jmespath.functions import Functions
+from jmespath.functions import Functions, signature
 
 from outbox_relay.errors import InvalidInput
 from outbox_relay.values.jsonable import from_json, to_json
@@ -12,6 +12,16 @@ from outbox_relay.values.jsonable import from_json, to_json
 
 class TransformFailed(Exception):
     """On one event. The message quotes none of it."""
+
+
+class _Functions(Functions):
+    @signature({"types": []})
+    def _func_to_string(self, value: Any) -> str:
+        """The library's own would put quotes around a number that is too long for a float."""
+        return value if isinstance(value, str) else to_json(value, ascii_only=False)
+
+
+_OPTIONS = jmespath.Options(custom_functions=_Functions())
 
 
 class Transform:
@@ -27,7 +37,7 @@ class Transform:
 
     def __call__(self, envelope: bytes) -> bytes:
         try:
-            if (body := self._compiled.search(from_json(envelope))) is not None:
+            if (body := self._compiled.search(from_json(envelope), _OPTIONS)) is not None:
                 return to_json(body).encode()
             reason = "its result is null"
         except JMESPathTypeError as error:

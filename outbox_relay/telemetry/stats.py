@@ -1,6 +1,8 @@
 """A relay's counters, as plain numbers: cheap to bump, and to add up across workers."""
 
 from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
@@ -59,6 +61,20 @@ class Stats(Struct):
         self.payload_bytes[subscriber].observe(size)
         if verdict == "delivered":
             self.latency.observe(age)
+
+
+class RecentRates:
+    """Each count's growth a second, between its last reading and one of about a minute before."""
+
+    def __init__(self, now: float, totals: Sequence[int]) -> None:
+        self._readings = deque([(now, totals)])
+
+    def note(self, now: float, totals: Sequence[int]) -> list[float]:
+        self._readings.append((now, totals))
+        while self._readings[1][0] <= now - 60:
+            self._readings.popleft()
+        then, earlier = self._readings[0]
+        return [(b - a) / max(now - then, 1) for a, b in zip(earlier, totals, strict=True)]
 
 
 class Report(Struct):

@@ -76,7 +76,9 @@ def parse_moment(value: str | datetime | timedelta) -> datetime:
             value = parse_duration(value.strip().lower().removesuffix("ago"))
     if isinstance(value, timedelta):
         return datetime.now(UTC) - value
-    return parse_timestamp(value)
+    if not 1 < (moment := parse_timestamp(value)).year < 9999:  # or UTC could be out of range
+        raise InvalidInput(f"the year {moment.year} is out of range")
+    return moment
 
 
 def format_duration(seconds: float) -> str:

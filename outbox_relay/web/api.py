@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 
 from outbox_relay.admin import records
@@ -19,7 +19,7 @@ from outbox_relay.web.responses import (
     SubscriptionPage,
     Token,
 )
-from outbox_relay.web.site import TheAdmin
+from outbox_relay.web.site import TheAdmin, site_of
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
     400: {"model": Error, "description": "The request was refused."},
@@ -127,9 +127,9 @@ def rotate_secret(admin: TheAdmin, id: str, body: given.Rotation) -> Json:
 
 
 @router.post(f"{_ONE}/test", name="subscriptions.test", response_model=records.TestResult)
-def test(admin: TheAdmin, id: str) -> Json:
+async def test(request: Request, admin: TheAdmin, id: str) -> Json:
     """Sends one signed `outbox.test` event, and returns the answer."""
-    return Json(admin.subscriptions.test(id))
+    return Json(await site_of(request).test(admin, id))
 
 
 @router.get("/events", name="events.search", response_model=Page[records.Event])

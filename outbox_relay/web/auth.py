@@ -39,15 +39,18 @@ async def admit(request: Request, proceed: RequestResponseEndpoint) -> Response:
         return await proceed(_let_in(request, "", bearer, has_cookie=False))
 
     # A page goes by its cookie, since a proxy in front may add a bearer token of its own.
-    cookie = "" if is_api(request) else request.cookies.get(site.cookie, "")
+    cookie = "" if is_api(request) else _cookie(request)
     passes = site.sessions() if cookie or not site.is_portal else site.portal_tokens
     text = cookie or (bearer if site.is_portal else "")
     try:
         async with AsyncExitStack() as stack:
-            if tenant := passes.holder(text):
+            tenant = None if text in site.ended else passes.holder(text)
+            if tenant:
                 await stack.enter_async_context(site.turns.take(tenant))
             if tenant is not None and await run_in_threadpool(passes.stands, text):
                 return await proceed(_let_in(request, tenant, text, has_cookie=bool(cookie)))
+            if tenant:
+                site.ended.append(text)
     except FAILURES as error:
         return await answer_failure(request, error)
     return await refuse(request, 401, "the token is missing, wrong, expired or revoked")
@@ -56,7 +59,9 @@ async def admit(request: Request, proceed: RequestResponseEndpoint) -> Response:
 def _let_in(request: Request, tenant: str, credential: str, has_cookie: bool) -> Request:
     request.state.tenant, request.state.caller = tenant, digest(f"caller {credential}")
     # No other site can make a browser send a bearer token.
-    request.state.csrf = digest(f"form {credential}") if has_cookie else ""
+    request.state.csrf = (
+        f"{digest(tenant)[:16]}.{digest(f'form {credential}')}" if has_cookie else ""
+    )
     return request
 
 
@@ -92,10 +97,12 @@ async def _open_session(request: Request, token: str) -> str | None:
         return (
             await run_in_threadpool(site.sessions().issue, _CONSOLE_SESSION) if is_right else None
         )
-    if not (tenant := site.portal_tokens.holder(token)):
+    if token in site.ended or not (tenant := site.portal_tokens.holder(token)):
         return None
     async with site.turns.take(tenant):
-        return await run_in_threadpool(site.sessions(tenant).issue, parent=token)
+        if not (session := await run_in_threadpool(site.sessions(tenant).issue, parent=token)):
+            site.ended.append(token)
+        return session
 
 
 @router.post("/sign-out")
@@ -103,16 +110,23 @@ async def sign_out(request: Request) -> Response:
     if not await is_own_form(request):
         return await refuse(request, 403, "This page is from an earlier session")
     site, response = site_of(request), redirect(request, "")
-    await run_in_threadpool(site.sessions().end, request.cookies.get(site.cookie, ""))
+    await run_in_threadpool(site.sessions().end, _cookie(request))
     _set_cookie(request, response, "")
     return response
+
+
+def _cookie(request: Request) -> str:
+    """The first of that name, which is this site's if another is at a shorter path of the host."""
+    sent = "; ".join(request.headers.getlist("Cookie"))
+    found = re.search(rf"(?:^|; *){site_of(request).cookie}=([^;]*)", sent)
+    return found[1] if found else ""
 
 
 def _set_cookie(request: Request, response: Response, session: str) -> None:
     response.set_cookie(
         site_of(request).cookie,
-        session,
-        max_age=_COOKIE_SECONDS if session else 0,
+        session or "none",  # not deleted, or that of a site at a shorter path would take its place
+        max_age=_COOKIE_SECONDS,
         path=None,  # so the browser takes this page's directory, whatever prefix that has
         httponly=True,
         samesite="lax",

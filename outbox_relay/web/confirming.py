@@ -25,6 +25,10 @@ class Plan:
     terms: Mapping[str, Any] = field(default_factory=dict)  # that fix the choice, for the query
     items: Sequence[str] = ()
 
+    @property
+    def loses_something(self) -> bool:
+        return (self.button or "").startswith(("Discard", "Remove", "Skip", "Unpublish"))
+
 
 def ask_then_act(request: Request, plan: Plan) -> Response:
     is_answer, shown = request.method == "POST", request.query_params.get("shown", "")

@@ -13,6 +13,7 @@ from outbox_relay.db.connections import describe
 from outbox_relay.errors import InvalidInput, NotFound, OutboxError, RateLimited
 from outbox_relay.web.rendering import render
 from outbox_relay.web.site import own_path, site_of
+from outbox_relay.web.wording import for_customers
 
 log = logging.getLogger(__name__)
 FAILURES = (OutboxError, psycopg.Error, HTTPException, RequestValidationError)
@@ -27,6 +28,7 @@ async def refuse(request: Request, status: int, message: str, keep: bool = True)
     """A page keeps the form that was sent, so that nothing has to be typed again."""
     if is_api(request):
         challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        message = for_customers(message) if site_of(request).is_portal else message
         return JSONResponse({"error": message.encode(errors="replace").decode()}, status, challenge)
     unsent = None
     if (

@@ -1,12 +1,15 @@
 """What one console or portal holds, and where a request stands in it."""
 
 import copy
+from collections import deque
 from typing import Annotated
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
 
 from outbox_relay.admin import Admin, access_of, with_access
 from outbox_relay.admin.passes import PORTAL_TOKEN, Passes, digest
+from outbox_relay.admin.records import TestResult
 from outbox_relay.web.connections import Connections
 from outbox_relay.web.fairness import Turns
 
@@ -19,6 +22,8 @@ class Site:
         self.is_portal = admin_token is None
         self.cookie = "outbox_portal" if self.is_portal else "outbox_session"
         self.turns, connections = Turns(), Connections()
+        self.ended: deque[str] = deque(maxlen=1000)  # passes, which then cost their tenant nothing
+        self._test_threads = CapacityLimiter(500)
         self.keyring = access_of(admin).keyring  # fails now if there is no key
         self.reading, writing = (copy.copy(access_of(admin)) for _ in range(2))
         self.reading.connect, writing.connect = connections.to_read, connections.to_write
@@ -27,6 +32,11 @@ class Site:
     def admin(self, tenant: str, writes: bool) -> Admin:
         admin = self._writer if writes else self._reader
         return admin.for_tenant(tenant) if self.is_portal else admin
+
+    async def test(self, admin: Admin, subscription: str) -> TestResult:
+        """Not on the usual few threads, since an endpoint may hang."""
+        send = admin.subscriptions.test
+        return await to_thread.run_sync(send, subscription, limiter=self._test_threads)
 
     @property
     def portal_tokens(self) -> Passes:

@@ -74,6 +74,10 @@ class _PageRoute(APIRoute):
 
 async def _carry_out_once(request: Request, handle: Handler) -> Response:
     if not await is_own_form(request):
+        whose = str((await request.form()).get("csrf", "")).partition(".")[0]
+        if not request.state.csrf.startswith(f"{whose}."):
+            message = "This form is of another account than the one that is now signed in"
+            return await refuse(request, 403, message, keep=False)
         return await refuse(request, 403, "This form is from an earlier session")
     # Each form has a field `once`, which differs whenever its page is made.
     sent = [request.state.caller, str(request.url), (await request.form()).multi_items()]

@@ -66,7 +66,15 @@ begin
     end;
 end $$;
 
+create function outbox.is_http_url(url text) returns boolean language sql immutable
+return url ~ E'^https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?$';
+
+create function outbox.has_bad_port(http_url text) returns boolean language sql immutable
+return substring(http_url from '^https?://[^/?#]*[:]([0-9]{1,5})($|[/?#])')::integer not between 1 and 65535;
+
 create function outbox.oauth2_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    token_url constant text := lower(s.oauth2 ->> 'token_url');
 begin
     return case
     when jsonb_typeof(s.oauth2) <> 'object' then 'oauth2 must be a JSON object'
@@ -75,8 +83,8 @@ begin
         then 'oauth2 takes only token_url, client_id, client_secret, scope and audience'
     when exists (select from jsonb_each(s.oauth2) where jsonb_typeof(value) <> 'string' or length(value #>> '{}') not between 1 and 8192)
         then 'the values of oauth2 must be text of 1 to 8192 characters'
-    when s.oauth2 ->> 'token_url' !~* E'^https?://[^/?#@\\s]+([/?#]\\S*)?$'
-        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with no credentials or spaces'
+    when not outbox.is_http_url(token_url) or outbox.has_bad_port(token_url) or token_url <> outbox.without_credentials(token_url)
+        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with a valid port, and no credentials or spaces'
     when s.url <> outbox.without_credentials(s.url) or exists (select from jsonb_object_keys(s.headers) h where lower(h) = 'authorization')
         then 'oauth2 sets the Authorization header, so url and headers cannot also give credentials'
     end;
@@ -92,12 +100,11 @@ begin
     return case
     when s.self_service and not is_webhook then 'url must be HTTP for self_service: a tenant cannot have a handler or a broker'
     when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
-    when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+    when not (is_broker or outbox.is_http_url(s.url) or s.url ~ '^handler[:][A-Za-z0-9_.-]+$')
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
         then 'url must be https://HOST/…, http://HOST/…, handler:NAME, or begin with kafka://, amqp://, nats://, '
              || 'redis:// or sqs://, with no spaces'
-    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
-        then 'the port of url must be 1 to 65535'
+    when outbox.has_bad_port(s.url) then 'the port of url must be 1 to 65535'
     when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
     when s.batch_size > 1 and is_webhook and s.envelope in ('event', 'raw')
         then 'batch_size over 1 needs the standard or the cloudevents envelope'

@@ -23,6 +23,7 @@ begin
         when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
         when 'discard_dead' then call outbox.discard_dead(errand.slice, done);
         when 'resend' then perform outbox.resend_some(seqs, errand.subscription, errand.new_ids);
+        when 'recover' then perform outbox.recover_some(seqs, errand.subscription);
         when 'erase' then call outbox.erase(seqs, done);
         when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
         when 'replay_events' then

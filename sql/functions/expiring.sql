@@ -47,7 +47,6 @@ declare
     start constant bigint := after_seq;
     last_seq bigint;
     letters bigint[];
-    done integer;
 begin
     call outbox.begin_read_committed();
     after_seq := null;
@@ -69,7 +68,7 @@ begin
         perform outbox.borrow_lanes();
         update outbox.dead set error_code = 'EXPIRED', error = concat('expired as a dead letter: ', error)
         where id = any(letters) and open;
-        call outbox.discard_dead(letters, done);
+        perform outbox.discard_letters(letters);
     end if;
     commit;
 end $$;

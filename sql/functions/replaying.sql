@@ -110,7 +110,9 @@ declare
     );
 begin
     update outbox.pending set due = clock_timestamp() where ctid = any(waiting);
-    update outbox.subscriptions set probe_at = now() where number = (
+    update outbox.pending set message_id = outbox.new_id(), chunks_sent = 0
+    where new_ids and event_seq = any(seqs) and subscription = target and lease is null;
+    update outbox.subscriptions set probe_at = now(), probes = 0 where number = (
         select number from outbox.subscriptions where number = target and probe_at > now() for no key update skip locked
     );
     return cardinality(waiting) + outbox.requeue(array(
@@ -132,5 +134,40 @@ begin
     call outbox.begin_read_committed();
     perform outbox.borrow_lanes();
     done := outbox.resend_some(seqs, target, new_ids);
+    commit;
+end $$;
+
+-- Sends again what was given up on, ahead of the later events that wait in its lane. Otherwise a
+-- receiver would end on its oldest news. A head that is being sent, or is held, stays the head.
+create function outbox.recover_some(seqs bigint[], target integer) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    front constant bigint := -(2 ^ 62); -- below every position that `enqueue` gives
+    done constant integer := outbox.resend_some(seqs, target, false);
+    moved record;
+    head outbox.pending;
+begin
+    for moved in select lane, array_agg(event_seq) as seqs, min(event_seq) as first from outbox.pending
+                 where event_seq = any(seqs) and subscription = target and lane is not null and lease is null group by lane
+    loop
+        select * into head from outbox.pending where subscription = target and lane = moved.lane
+        order by position limit 1 for update;
+        update outbox.pending set position = front + event_seq where event_seq = any(moved.seqs) and subscription = target;
+        if head.held or not outbox.is_free(head.lease_until) or head.position < front then
+            update outbox.pending set position = front - 1 where event_seq = head.event_seq and subscription = target;
+        elsif head.event_seq <> moved.first and head.position > front + moved.first then
+            update outbox.pending set due = case when event_seq = moved.first then clock_timestamp() end
+            where event_seq in (head.event_seq, moved.first) and subscription = target;
+        end if;
+    end loop;
+    return done;
+end $$;
+
+create procedure outbox.recover(seqs bigint[], target integer, inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.recover_some(seqs, target);
     commit;
 end $$;

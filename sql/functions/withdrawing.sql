@@ -62,12 +62,11 @@ begin
     return recorded;
 end $$;
 
-create procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+-- Also frees the keys that they hold. The caller holds the lanes' lock.
+create function outbox.discard_letters(letters bigint[], out done integer) language plpgsql as $$
 declare
     held outbox.delivery_key[];
 begin
-    call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
     with discarded as (
         update outbox.dead set discarded_at = now() where id = any(letters) and open
         returning event_seq, subscription
@@ -76,6 +75,13 @@ begin
         select p.held from outbox.pending p where p.event_seq = d.event_seq and p.subscription = d.subscription
     )) into done, held from discarded d;
     perform outbox.withdraw(held);
+end $$;
+
+create procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.discard_letters(letters);
     commit;
 end $$;
 

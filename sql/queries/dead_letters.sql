@@ -3,9 +3,8 @@
 -- name: candidates
 select d.*, s.id as subscription_id, s.name as subscription_name
 from outbox.dead d join outbox.subscriptions s on s.number = d.subscription
-where outbox.shows_subscription(%(scope)s, s.tenant, s.self_service)
-  and (d.open or (%(replayed)s and d.discarded_at is null))
-  and (%(number)s::integer is null or d.subscription = %(number)s)
+where (d.open or (%(replayed)s and d.discarded_at is null))
+  and (%(numbers)s::integer[] is null or d.subscription = any(%(numbers)s::integer[]))
   and (%(ids)s::bigint[] is null or d.id = any(%(ids)s::bigint[] || array(
       select id from outbox.dead where event_seq in (select seq from outbox.events where id = any(%(event_ids)s::uuid[]))
   )))

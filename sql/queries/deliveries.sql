@@ -101,3 +101,6 @@ select array(select event_seq from ({selection}) chosen where event_seq > %(afte
 
 -- name: resend
 call outbox.resend(%(slice)s::bigint[], %(number)s::integer, %(new_ids)s);
+
+-- name: recover
+call outbox.recover(%(slice)s::bigint[], %(number)s::integer);

@@ -1,12 +1,13 @@
 -- `scope` is the one tenant that the caller may see, or null for all.
 
 -- name: find
--- An operator's own subscription comes before its customers' of the same name. `owner` picks a customer's.
+-- An operator's own subscription comes before its customers' of the same name, unless `owner` picks one of those.
 select id, number, name, url, secret, signing, secret_is_text, old_secrets, headers, options, oauth2, client_key_ref, tenant,
        self_service, operator_limits, auto_disabled_at
 from outbox.subscriptions
 where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
-order by id = %(id)s desc nulls last, self_service, tenant = %(owner)s desc nulls last limit 2;
+order by id = %(id)s desc nulls last, (self_service and tenant = %(owner)s) is true desc, self_service,
+         tenant = %(owner)s desc nulls last limit 2;
 
 -- name: selection
 -- With their health. A tenant is not told what is wrong with the installation.

@@ -7,7 +7,8 @@ from aiohttp import web
 
 from outbox_relay import Admin, InvalidInput, NotFound, Relay
 from outbox_relay.testing.postgres import free_port
-from tests.support.outbox import data_of, http, wait_until
+from tests.relay.test_plans import READ
+from tests.support.outbox import Gate, data_of, http, wait_until
 
 LATER = datetime.now(UTC) + timedelta(days=1)
 
@@ -115,11 +116,13 @@ def test_resend_makes_it_due_whatever_became_of_it_and_says_what_still_holds_it(
     outbox.admin.subscriptions.resume("s")
     outbox.db.execute("delete from outbox.hastenings")  # which would make the retry due by itself
     with outbox.connect() as conn:
-        Admin(connection=conn).deliveries.resend(waiting, "s")
+        Admin(connection=conn).deliveries.resend(waiting, "s", new_id=True)
     outbox.start()
     requests = receiver.wait_for(4)
     assert sorted(data_of(requests)) == [200, 201, 400, 500]
-    assert {r.headers["webhook-id"] for r in requests} & {str(done), str(dead)} == {str(dead)}
+    assert {r.headers["webhook-id"] for r in requests} & {*map(str, (done, dead, waiting))} == {
+        str(dead)
+    }
     wait_until(lambda: outbox.admin.deliveries.show(dead, "s")["status"] == "delivered")
     assert [a["is_replay"] for a in outbox.admin.deliveries.show(dead, "s")["history"]] == [
         False,
@@ -190,3 +193,48 @@ def test_an_old_dead_letter_expires_and_frees_its_key(outbox, receiver):
     assert data_of(receiver.wait_for(2)) == [500, 200]
     (expired,) = outbox.admin.deliveries.list(status="discarded")
     assert expired["last_error"].startswith("expired as a dead letter: HTTP 500")
+
+
+def test_a_small_tenants_log_reads_few_rows_of_a_large_ones(outbox):
+    outbox.admin.event_types.publish("*")
+    for name in ("small", "large"):
+        outbox.tenant(name).subscriptions.add("http://a.test", name=name)
+    outbox.db.execute("""
+        insert into outbox.events (type, payload, tenant)
+        select 'a', '1', case when n <= 10 then 'small' else 'large' end
+        from generate_series(1, 20000) n;
+        insert into outbox.attempt_log (event_seq, finished_at, subscription, attempt, seconds)
+        select seq, now(), 1 + (seq > 10)::integer, 1, 0 from outbox.events;
+        insert into outbox.dead (event_seq, subscription, attempts, error_code, discarded_at)
+        select seq, 2, 1, 'EXPIRED', case when seq > 9000 then now() end
+        from outbox.events where seq > 10
+    """)
+    outbox.db.execute("delete from outbox.unrouted")
+    outbox.db.execute("vacuum analyze")
+    with outbox.db.transaction():
+        small, before = Admin(connection=outbox.db, tenant="small"), outbox.value(READ)
+        assert len(small.deliveries.list()) == len(small.events.search(subscription="small")) == 10
+        assert small.deliveries.list(status="failed") == small.dead_letters.list() == []
+        assert small.deliveries.recent("small")["attempts"] == 10
+        assert small.subscriptions.recover("small", since="1h", dry_run=True) == 0
+        assert outbox.value(READ) - before < 1000
+
+
+@pytest.mark.parametrize("is_in_flight", [False, True])
+def test_recovered_deliveries_go_ahead_of_those_that_wait(outbox, receiver, is_in_flight):
+    outbox.subscribe(name="s", max_attempts=1)
+    receiver.respond = 500
+    outbox.emit_many([1, 2], key=lambda _: "k")
+    outbox.deliver()
+    outbox.emit_many([3, 4], key=lambda _: "k")
+    outbox.route()
+    receiver.requests.clear()
+    receiver.respond = gate = Gate()
+    if is_in_flight:
+        outbox.start()
+        receiver.wait_for(1)
+    assert outbox.admin.subscriptions.recover("s", since="1h") == 2
+    assert outbox.violations() == []
+    gate.open()
+    outbox.deliver()
+    assert data_of(receiver.requests) == ([3, 1, 2, 4] if is_in_flight else [1, 2, 3, 4])

@@ -119,3 +119,11 @@ def test_autocommit_is_refused(conn):
     conn.autocommit = True
     with pytest.raises(NotInTransaction):
         admin_on(conn).subscriptions.list()
+
+
+def test_a_rollback_does_not_refund_a_tenants_test(outbox, receiver):
+    outbox.admin.event_types.publish("*")
+    outbox.tenant("t").subscriptions.add(receiver.url, name="s")
+    with outbox.db.transaction(force_rollback=True):
+        Admin(**outbox.settings, connection=outbox.db, tenant="t").subscriptions.test("s")
+    assert outbox.count("outbox.allowances where action = 'tests'") == 1

@@ -2,6 +2,7 @@ import socket
 
 import psycopg
 import pytest
+import trustme
 from psycopg.types.json import Jsonb
 
 from outbox_relay import InvalidInput, OutboxError, verify
@@ -9,7 +10,7 @@ from outbox_relay.values.jsonable import to_json
 from tests.support.outbox import KEY, data_of, wait_until
 
 NEW_KEY = "2e" * 32
-PEM = "-----BEGIN CERTIFICATE-----"
+PEM = trustme.CA().cert_pem.bytes().decode()
 BAD_ROWS = [
     *(
         ({"url": url}, "url")

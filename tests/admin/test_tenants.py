@@ -86,7 +86,7 @@ def test_an_operators_webhook_for_a_tenant_is_not_the_tenants(outbox, receiver):
     outbox.ok("subscription", "update", own["id"], "--name", "taken", "--no-self-service")
     assert theirs.list() == []
     for fields in ({}, {"tenant": "*"}, {"tenant": "acme", "url": "handler:h"}):
-        with pytest.raises(InvalidInput, match="self_service needs"):
+        with pytest.raises(InvalidInput, match="self_service"):
             outbox.subscribe(self_service=True, **fields)
 
 
@@ -266,3 +266,22 @@ def test_an_operators_dead_letter_outlasts_a_tenants_erasure(outbox, receiver):
     assert (outbox.admin.prune(), outbox.admin.dead_letters.discard(all=True)) == (0, 2)
     assert outbox.admin.prune() == 4  # with the notices of their deaths
     assert outbox.count("outbox.hidden") == 0
+
+
+def test_a_name_with_a_tenant_means_the_customers_even_if_the_operator_has_that_name(outbox):
+    outbox.admin.event_types.publish("*")
+    ours = outbox.subscribe(name="main", headers={"Authorization": "ours"})
+    theirs = outbox.tenant("acme").subscriptions.add("http://a.test", name="main")
+    changed = outbox.admin.subscriptions.update("main", tenant="acme", url="http://b.test")
+    assert changed["id"] == theirs["id"]
+    assert outbox.admin.subscriptions.show("main")["url"] == ours["url"]
+
+
+def test_a_tenants_own_pause_does_not_strand_it_after_a_pause_of_all(outbox):
+    outbox.admin.event_types.publish("*")
+    theirs = outbox.tenant("acme").subscriptions
+    theirs.add("http://a.test", name="s")
+    outbox.admin.subscriptions.pause_all()
+    theirs.pause("s")
+    outbox.admin.subscriptions.resume_all()
+    assert theirs.resume("s")["active"]

@@ -9,7 +9,10 @@ from tests.support.brokers import BROKERS, Missing
 
 def on(*names):
     """Runs a test on these brokers. Each one's tests share a worker, so that it is started once."""
-    cases = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names or BROKERS]
+    cases = [
+        pytest.param(name, marks=[pytest.mark.slow, pytest.mark.xdist_group(name)])
+        for name in names or BROKERS
+    ]
     return pytest.mark.parametrize("broker", cases, indirect=True)
 
 

@@ -233,7 +233,7 @@ async def test_a_kafka_client_that_is_closed_gives_up_what_it_holds(broker, topi
     client = KafkaClient(Address(broker.plain["url"], {"linger.ms": 60_000}, timeout=600))
     await client.connect()
     reported = asyncio.Queue()
-    message = Message(0, topic, {}, b"{}", SimpleNamespace(key=None))
+    message = Message(0, topic, {}, b"{}", SimpleNamespace(key=None), "application/json")
     client.publish([message], lambda _, failure: reported.put_nowait(failure))
     await client.aclose()
     assert "Purged" in str(await asyncio.wait_for(reported.get(), 30))

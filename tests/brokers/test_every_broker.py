@@ -56,7 +56,7 @@ def test_headers_carry_the_event_and_metadata_replaces_none(outbox, broker, topi
     forged = (
         "ID",
         "type",
-        "body",
+        {"redis": "body", "nats": "Status"}.get(broker.name, "timestamp"),
         "traceparent",
         "Nats-Rollup",
         "CC",
@@ -157,11 +157,12 @@ def test_nothing_is_lost_when_it_restarts_or_freezes_in_mid_stream(outbox, broke
         )
 
     count = 30 if broker.name == "sqs" else 900
+    delivered = "outbox.attempts where error_code is null"
     outbox.subscribe(**broker.plain, topic=topic, max_attempts=1, timeout="2s")
     outbox.start(failure_threshold=1000)
     for part, fault in enumerate(["restart", "freeze"]):
         outbox.emit_many(range(part * count, (part + 1) * count), key=lambda n: n % 3)
-        wait_until(lambda done=part * count: outbox.count("outbox.attempts") > done)
+        wait_until(lambda done=part * (count + 1): outbox.count(delivered) > done)
         if fault == "freeze":
             broker.freeze(3)
         else:

@@ -5,6 +5,7 @@ from tests.faults.run import fault_run
 from tests.support.brokers import Missing
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_effects_through_brokers_are_exactly_once_and_in_order():
     kinds = [*BROKER_FAULTS, "SIGKILL", "connections cut"]

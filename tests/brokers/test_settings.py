@@ -27,6 +27,8 @@ from tests.support.outbox import wait_until
             "the relay sets topic.request",
         ),
         ("kafka://a", {"options": '{"enable.idempotence": false}'}, "the relay sets enable"),
+        ("kafka://a", {"options": "partitioner=random"}, "the relay sets partitioner"),
+        ("kafka://a", {"options": "compresion.type=gzip"}, "no option 'compresion.type'"),
         ("kafka://a", {"options": "acks"}, "name=value"),
         (
             "amqp://a",
@@ -39,7 +41,7 @@ from tests.support.outbox import wait_until
             "options: tls: Input should be a valid boolean",
         ),
         ("redis://a", {"headers": {"A": "b"}}, "need an HTTP url"),
-        ("redis://a", {"ca_pem": "x"}, "TLS goes in options"),
+        ("redis://a", {"pinned_cert_sha256": "x"}, "TLS goes in options"),
         ("https://example.com", {"topic": "orders"}, "need a broker's url"),
         ("pulsar://a", {}, "begin with kafka://"),
     ],

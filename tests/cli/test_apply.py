@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_is_applied_once(outbox, receiver, apply, tmp_p
     assert ("+ subscription 007" in planned, state(outbox)) == (True, ([], []))
     made = outbox.ok("apply", path)
     assert "Made 5 changes." in made
-    assert not [word for word in ("hush", "whsk_", "whsec_") if word in planned + made]
+    assert not [word for word in ("hush", "whsk_", "whsec_", "/in") if word in planned + made]
     before = state(outbox)
     assert (
         outbox.ok("apply", "-", "--prune", input=FILE.encode("utf-8-sig")) == "Nothing to change.\n"
@@ -132,6 +132,7 @@ def test_prune_takes_only_its_own_and_asks_before_dropping_a_queue(outbox, apply
         ("remove", "made"),
         ("remove", "a"),
     ]
+    assert changes[0]["fields"] == {"pending": [1, 0]}
     assert [row["name"] for row in outbox.admin.subscriptions.list()] == [
         "by hand",
         "adopted",
@@ -147,6 +148,10 @@ def test_a_mistake_is_named_with_its_entry_and_field_and_changes_nothing(outbox,
         ("  timout:", r"entry 2 \(b\): timout: no such field"),
         ("  max_attempts: 0", r"entry 2 \(b\): max_attempts must be 1 or more"),
         ("  secret: ${UNSET}", r"entry 2 \(b\): secret: the variable UNSET is not set"),
+        ("  secret: $SECRET", "secret: write a variable as"),
+        ("  secret: ${A:-b}", "secret: .* no default"),
+        ("  event_types:\n  # - a", "event_types is empty"),
+        ("  headers: {A: Bearer ${B}}", "line 6: put quotes around"),
         ("  url: again", "entry 2: url: given twice, again on line 6"),
         ("  tenant: *", "line 6: put quotes around"),
         ("  event_types: [${A}]", "line 6: put quotes around"),

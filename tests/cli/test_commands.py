@@ -98,7 +98,7 @@ def test_a_subscriptions_life(outbox, receiver):
     assert [run(verb, "s")["health"] for verb in ("pause", "retry", "resume")] == [
         "paused",
         "paused",
-        "healthy",
+        "stopped",  # since no relay is running
     ]
     assert run("rotate-secret", "s", "--grace", "0")["secret"] != added["secret"]
     assert run("test", "s")["delivered"]
@@ -122,7 +122,7 @@ def test_the_jobs_of_the_person_on_call(outbox, receiver):
     )
     assert "Dead letters  2" in status
     assert "none running" in status
-    assert re.search(r"acme\[red\]\\x1b\[2J +failing", status)
+    assert re.search(r"acme\[red\]\\x1b\[2J +stopped .* no relay is running", status)
     assert all(str(event_id) in letters and str(event_id) in story for event_id in ids)
     assert "HTTP 404" in outbox.ok("dlq", "show", 1)
     assert not re.search("[\x1b\x9b]", status + letters + story)

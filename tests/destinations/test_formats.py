@@ -103,12 +103,17 @@ def test_the_cloudevents_sdk_reads_single_events_and_batches(outbox, receiver):
 
 
 def test_a_transform_makes_the_body_or_a_dead_letter(outbox, receiver):
-    expression = "data && {text: join(' ', [type, data.who]), total: data.total}"
+    expression = (
+        "data && {text: join(' ', [type, data.who, to_string(data.total)]), total: data.total}"
+    )
     secret = outbox.subscribe(transform=expression)["secret"]
-    outbox.emit_many([b'{"who": "Ann", "total": 12345678901234567890.5}', {"who": ["hush"]}, None])
+    outbox.emit_many([b'{"who": "Ann", "total": 1.0000000000000000005}', {"who": ["hush"]}, None])
     outbox.deliver()
     (request,) = receiver.requests
-    assert request.body == b'{"text": "order.paid Ann", "total": 12345678901234567890.5}'
+    assert (
+        request.body
+        == b'{"text": "order.paid Ann 1.0000000000000000005", "total": 1.0000000000000000005}'
+    )
     assert is_signed_by(request, secret)
     letters = outbox.admin.dead_letters.list()
     assert [(d["error_code"], d["attempts"]) for d in letters] == [("TRANSFORM_FAILED", 1)] * 2

@@ -105,6 +105,7 @@ def test_the_secret_stays_with_its_server(outbox, receiver, server):
     assert "Authorization" not in thief.requests[0].headers
     for bad, cause in (
         ({"oauth2": {"token_url": "ftp://a", "client_id": "a", "client_secret": "b"}}, "token_url"),
+        ({"oauth2": server.client | {"token_url": "http://a.test:99999/"}}, "token_url"),
         ({"oauth2": server.client | {"scopes": "a"}}, "scopes: no such field"),
         ({"oauth2": server.client, "headers": "authorization: x"}, "cannot also give"),
     ):

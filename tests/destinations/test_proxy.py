@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import trustme
+from aiohttp import web
 
 from outbox_relay import Admin, InvalidInput, Settings
 from outbox_relay.testing import RecordingReceiver
@@ -109,3 +110,15 @@ def test_its_url_is_checked_and_never_quoted():
         with pytest.raises(InvalidInput, match="OUTBOX_PROXY_URL: write it as") as refusal:
             Settings(database_url="", proxy_url=url)
         assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("status", [401, 407])
+def test_an_endpoint_cannot_pass_its_failure_off_as_the_proxys(outbox, receiver, proxy, status):
+    with TlsReceiver() as secure:
+        challenge = {"Proxy-Authenticate": "Basic"}
+        receiver.respond = secure.respond = lambda _: web.Response(status=status, headers=challenge)
+        outbox.subscribe(max_attempts=1)
+        outbox.subscribe(secure.url, ca_pem=secure.ca_pem, max_attempts=1)
+        outbox.emit()
+        outbox.deliver(proxy_url=proxy.url)
+    assert outbox.count("outbox.dead") == 2

@@ -63,6 +63,9 @@ async def test_an_embedded_relay_logs_its_failure_and_starts_again(outbox, recei
         async with relay:
             await asyncio.Event().wait()
 
+    def pauses():
+        return [record.args[0] for record in caplog.records if "starts again" in record.msg]
+
     def break_and_mend():
         wait_until(lambda: relay.report().ready)
         outbox.db.execute("alter procedure outbox.poll rename to away")
@@ -70,6 +73,8 @@ async def test_an_embedded_relay_logs_its_failure_and_starts_again(outbox, recei
         failure = wait_until(lambda: [record for record in caplog.records if record.exc_info])[0]
         assert "outbox.poll" in repr(failure.exc_info[1])
         wait_until(lambda: not relay.report().ready)
+        wait_until(lambda: len(pauses()) >= 2)
+        assert 0 < 2 * pauses()[0] == pauses()[1]
         outbox.db.execute("alter procedure outbox.away rename to poll")
         assert data_of(receiver.wait_for(1)) == ["later"]
         wait_until(lambda: relay.report().ready)

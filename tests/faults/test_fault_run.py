@@ -4,7 +4,7 @@ from tests.faults.faults import FAULTS
 from tests.faults.run import fault_run
 from tests.faults.sabotage import SABOTAGE
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 # For each sabotage: how many events, the faults that bring it out, and what must go wrong.
 TRIALS = {

@@ -3,6 +3,7 @@ import os
 import signal
 from collections import Counter
 
+import pytest
 from psycopg.types.json import Json
 
 from outbox_relay.testing.postgres import free_port
@@ -10,6 +11,7 @@ from tests.support.outbox import Gate, hang, http, wait_until
 from tests.support.sockets import raw_server, read_request
 
 
+@pytest.mark.slow
 def test_three_replicas_share_100_000_events_with_no_repeat(outbox):
     ids, ports = Counter(), [free_port() for _ in range(3)]
 

@@ -8,6 +8,8 @@ from yarl import URL
 
 from tests.support.outbox import ROOT, Outbox
 
+SLOW_TO_LOAD = "cacheprovider", "schemathesis", "hypothesispytest", "xdist", "pytest_postgresql"
+
 
 class Project:
     """A directory of an application's files, in which programs run against one database."""
@@ -38,7 +40,8 @@ class Project:
         return self.python("manage.py", *arguments, **options)
 
     def pytest(self, *arguments, **options):
-        return self.python("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, **options)
+        unused = [f"-pno:{plugin}" for plugin in SLOW_TO_LOAD]
+        return self.python("-m", "pytest", "-q", *unused, *arguments, **options)
 
     def start_relay(self, *arguments, **variables):
         command = sys.executable, self.root / "manage.py", "outbox", "run", *arguments

@@ -82,8 +82,11 @@ def test_an_existing_row_is_adopted_with_its_tenant_and_pause(outbox):
 
 
 def test_replicas_that_start_together_add_one_row_and_none_removes_it(outbox):
-    with ThreadPoolExecutor(6) as threads:
-        [*threads.map(lambda _: declaring(outbox), range(6))]
+    with ThreadPoolExecutor(3) as threads, outbox.connect() as holder:
+        holder.execute("lock outbox.subscriptions in share mode")  # all can look, and none can add
+        replicas = [threads.submit(declaring, outbox) for _ in range(3)]
+        outbox.wait_until_blocked(3)
+    assert [replica.exception() for replica in replicas] == [None] * 3
     outbox.deliver()
     assert shown(outbox, "name") == ("ship",)
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -82,6 +83,19 @@ class Plain:
     at: datetime
 
 
+@dataclasses.dataclass
+class Holder:
+    held: Outbound
+
+
+class Containers(BaseModel):
+    row: Sequence[Outbound]
+    table: Mapping[str, Outbound]
+    pair: tuple[Line, Outbound]
+    holder: Holder
+
+
+ADA = Outbound(first_name="Ada")
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
 ORDER = Order(orderId=1, lines=[Line(unitPrice=Decimal("1.10"), paidAt=NOW)])
 
@@ -96,6 +110,7 @@ ORDER = Order(orderId=1, lines=[Line(unitPrice=Decimal("1.10"), paidAt=NOW)])
         RootModel[dict[str, Outbound]]({"k": Outbound(first_name="Cy")}),
         Either(one=Outbound(first_name="Di"), text='{"a": 1}'),
         Plain(NOW),
+        Containers(row=[ADA], table={"k": ADA}, pair=(ORDER.lines[0], ADA), holder=Holder(ADA)),
     ],
     ids=lambda value: type(value).__name__,
 )

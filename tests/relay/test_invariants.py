@@ -153,7 +153,7 @@ def test_a_new_subscription_never_gets_an_old_ones_queue(outbox, receiver, empty
     assert data_of(receiver.requests) == ["new"]
 
 
-def test_a_teardown_that_truncates_every_table_works_under_a_running_relay(outbox, receiver):
+def test_a_relay_goes_on_after_a_teardown_that_truncates_every_table(outbox, receiver):
     tables = outbox.value(
         "select string_agg('outbox.' || tablename, ', ') from pg_tables where schemaname = 'outbox'"
     )

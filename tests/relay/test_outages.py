@@ -147,7 +147,7 @@ def test_a_new_url_inherits_neither_an_outage_nor_a_dead_letter(outbox, receiver
     outbox.start(tick="1h")
     receiver.wait_for(1)
     outbox.db.execute("update outbox.subscriptions set consecutive_failures = 19, probe_at = now()")
-    assert outbox.admin.subscriptions.update("s", url=receiver.url)["health"] == "healthy"
+    assert outbox.admin.subscriptions.update("s", url=receiver.url)["consecutive_failures"] == 0
     receiver.respond = 200
     gate.open(404)
     outbox.wait_until_idle()

@@ -167,7 +167,8 @@ def test_a_413_halves_the_batch_and_keeps_the_order(outbox, receiver):
     assert [number for batch in batches(receiver)[2:] for number in batch] == list(range(100))
 
 
-def test_probes_count_against_the_byte_budget(outbox):
+@pytest.mark.parametrize("rate_limit", ["null", "5"])
+def test_probes_count_against_the_byte_budget(outbox, rate_limit):
     outbox.db.execute(
         "insert into outbox.subscriptions (url) "
         "select 'http://127.0.0.1:1' from generate_series(1, 40)"
@@ -175,6 +176,7 @@ def test_probes_count_against_the_byte_budget(outbox):
     outbox.emit("x" * 1_000_000)
     outbox.route()
     outbox.db.execute("update outbox.subscriptions set probe_at = now()")
+    outbox.db.execute(f"update outbox.subscriptions set rate_limit = {rate_limit}")
     assert len(outbox.claim(subscriptions=range(1, 41), large_bytes=2_500_000)) == 3
     assert outbox.count("outbox.subscriptions where probes > 0") == 3
 

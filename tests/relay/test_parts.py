@@ -14,6 +14,7 @@ from outbox_relay.relay.sending.batch_limit import BatchLimit
 from outbox_relay.relay.sending.circuit import Circuit
 from outbox_relay.relay.sending.rate_limit import RateLimit
 from outbox_relay.relay.sending.slots import Slots, SlotUser
+from outbox_relay.telemetry.stats import RecentRates
 
 DONE, FAILED = Result("done"), Result("retry", error_code="X")
 
@@ -166,3 +167,12 @@ async def test_admission_stops_growing_while_answers_pile_up_and_never_for_hangi
     assert [await turn(answers=30) for _ in range(30)][-1] == 0
     assert [await turn(answers=200) for _ in range(10)][-1] < 0
     assert [await turn(answers=0) for _ in range(20)][-1] > 0
+
+
+@given(st.lists(st.floats(1, 8), min_size=1, max_size=60))
+def test_a_steady_rate_reads_the_same_at_every_beat_and_an_old_one_is_forgotten(gaps):
+    rates, now = RecentRates(0, [0]), 0
+    for gap in gaps:
+        now += gap
+        assert rates.note(now, [20 * now]) == [pytest.approx(20)]
+    assert rates.note(now + 61, [20 * now]) == [0]

@@ -1,4 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
 
 from outbox_relay.testing import committed
 from tests.support.outbox import data_of, wait_until
@@ -64,27 +67,47 @@ def test_pruning_spares_what_a_backfill_has_yet_to_reach(outbox, receiver):
     assert sorted(data_of(receiver.requests)) == [2, 3, 4]
 
 
-def test_pruning_beside_a_replay_never_strands_a_delivery(outbox):
-    outbox.emit_many(range(8000))
-    outbox.deliver()
-    subscription = outbox.subscribe(active=False)
-    with ThreadPoolExecutor() as threads:
-        replayed = threads.submit(
-            outbox.admin.events.replay, all=True, subscription=subscription["id"]
-        )
-        pruned = threads.submit(outbox.admin.prune, "0")
-    assert replayed.result() + pruned.result() == 8000
-    assert outbox.count("outbox.pending") == outbox.count("outbox.events") == replayed.result()
+@contextmanager
+def racing(outbox):
+    """Gives `line_up`. Each piece of work makes its choice, and then waits for the routing lock.
+
+    When the block ends they get that lock in the order in which they were lined up.
+    """
+    with ThreadPoolExecutor() as threads, outbox.connect() as holder:
+        holder.execute("select outbox.lock_routing()")
+        results = []
+
+        def line_up(work):
+            results.append(threads.submit(work))
+            outbox.wait_until_blocked(len(results))
+            return results[-1]
+
+        yield line_up
 
 
-def test_pruning_beside_a_backfill_takes_nothing_from_it(outbox):
-    outbox.emit_many(range(8000))
+@pytest.mark.parametrize(("order", "left"), [(["prune", "replay"], 0), (["replay", "prune"], 5)])
+def test_pruning_beside_a_replay_never_strands_a_delivery(outbox, order, left):
+    outbox.emit_many(range(5))
     outbox.deliver()
-    outbox.subscribe(active=False, starting_seq=0)
-    with outbox.running(retention="1ms"):
-        while outbox.count("outbox.backfills"):
-            assert outbox.admin.prune("0") == 0
-    assert outbox.count("outbox.pending") == outbox.count("outbox.events") == 8000
+    outbox.subscribe(name="s", active=False)
+    work = {
+        "prune": lambda: outbox.admin.prune("0"),
+        "replay": lambda: outbox.admin.events.replay(all=True, subscription="s"),
+    }
+    with racing(outbox) as line_up:
+        results = {name: line_up(work[name]) for name in order}
+    assert (results["replay"].result(), results["prune"].result()) == (left, 5 - left)
+    assert outbox.count("outbox.pending") == outbox.count("outbox.events") == left
+
+
+def test_pruning_that_has_chosen_its_events_leaves_them_to_a_new_backfill(outbox, receiver):
+    outbox.emit_many(range(5))
+    outbox.deliver()
+    with racing(outbox) as line_up:
+        pruned = line_up(lambda: outbox.admin.prune("0"))
+        outbox.subscribe(starting_seq=0)
+    outbox.deliver()
+    assert (pruned.result(), len(receiver.requests)) == (0, 5)
 
 
 def test_a_publication_of_all_tables_forbids_nothing(outbox):

@@ -129,6 +129,10 @@ def test_overtaking_keeps_every_key_in_order_and_loses_nothing(outbox, seed):
         "(partition by subscription, lane order by position)"
         " as early from outbox.pending where lane is not null) lanes where early"
     )
+    assert outbox.count(
+        "(select event_seq < lag(event_seq) over (order by position) as overtaken "
+        "from outbox.pending where subscription = 1) queue where overtaken"
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,3 +31,15 @@ def test_a_row_that_is_locked_or_refused_holds_up_no_other(outbox):
     outbox.spawn()
     wait_until(lambda: "cannot be sealed" in outbox.log.read_text())
     assert outbox.rows(f"select number from {PLAIN} order by 1") == [(2,), (4,)]
+
+
+def test_delivery_does_not_wait_for_sealing(outbox, receiver):
+    insert_plain(outbox, 1)
+    outbox.emit(type="type.1")
+    outbox.db.execute(
+        "create or replace function outbox.store_sealed(rows jsonb) returns integer "
+        "language sql as 'select 0 from pg_sleep(60)'"
+    )
+    outbox.spawn(ready=False)
+    verify(receiver.wait_for(1, timeout=9)[0].body, receiver.requests[0].headers, "plain")
+    assert outbox.count(PLAIN) == 1

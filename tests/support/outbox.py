@@ -26,10 +26,11 @@ _COMMAND = sys.executable, "-m", "outbox_relay"
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(0.02 + waited / 50, 0.2))  # a long wait must not take the work's CPU
     return result
 
 
@@ -118,7 +119,13 @@ class Outbox(ExitStack):
         return self.admin.subscriptions.add(url, **fields)
 
     def health(self, subscription):
-        return self.admin.subscriptions.show(subscription["id"])["health"]
+        """As it would read while a relay runs that can serve it."""
+        with psycopg.connect(self.url) as conn, conn.transaction(force_rollback=True):
+            conn.execute(
+                "insert into outbox.relays (id, host, pid, version, handlers, listening, "
+                "abilities) select id, '', 0, '', '{}', true, needs from outbox.subscriptions"
+            )
+            return Admin(connection=conn).subscriptions.show(subscription["id"])["health"]
 
     def is_idle(self):
         """Nothing is left to route or send. A held dead letter may remain."""
@@ -132,6 +139,10 @@ class Outbox(ExitStack):
         with psycopg.connect(self.url) as conn:
             return conn.execute("select rule, event_seq from outbox.violations()").fetchall()
 
+    def wait_until_blocked(self, sessions=1):
+        blocked = "pg_stat_activity where wait_event_type = 'Lock' and datname = current_database()"
+        wait_until(lambda: self.count(blocked) >= sessions)
+
     def route(self):
         self.db.execute("select outbox.route(0)")
 
@@ -140,7 +151,13 @@ class Outbox(ExitStack):
         wants = [
             {"subscription": s, "count": count, "bytes": 10**6, "floor": 0} for s in subscriptions
         ]
-        request = {"token": 1, "lease": "1h", "size_cap": 10**6, "abilities": [ability]}
+        request = {
+            "token": 1,
+            "relay": str(uuid.UUID(int=1)),
+            "lease": "1h",
+            "size_cap": 10**6,
+            "abilities": [ability],
+        }
         request |= {"wants": wants, "large_bytes": large_bytes, "timeout": "1h"}
         rows = (conn or self.db).execute("call outbox.poll(%s)", [Json(request)]).fetchone()[1]
         return [row[0] for row in json.loads(rows or "[]")]

@@ -13,11 +13,14 @@ from tests.support.outbox import data_of, wait_until
 from tests.upgrades.databases import ALL_VERSIONS, psql, run, versions
 
 
-def test_six_migrations_at_once_and_one_runs(outbox, empty_url):
-    with ThreadPoolExecutor(6) as threads:
-        said = list(threads.map(lambda _: outbox.ok("migrate", database_url=empty_url), range(6)))
-    assert sorted("now at" in line for line in said) == [False] * 5 + [True]
-    assert versions(empty_url) == ALL_VERSIONS
+def test_three_migrations_at_once_and_one_runs(blank):
+    with ThreadPoolExecutor(3) as threads, blank.connect() as holder:
+        holder.execute("create schema outbox")  # all can find that there is none, and must wait
+        found = [threads.submit(blank.admin.migrate) for _ in range(3)]
+        blank.wait_until_blocked(3)
+        holder.rollback()
+    assert sorted(version.result() for version in found) == [0, *ALL_VERSIONS[-1:] * 2]
+    assert versions(blank.url) == ALL_VERSIONS
 
 
 @pytest.fixture

@@ -5,9 +5,11 @@ import sys
 import httpx
 import jsonschema
 import openapi_spec_validator
+from aiohttp import web
 
 from outbox_relay.subscriptions.model import FIELDS
 from outbox_relay.subscriptions.signing import new_secret
+from outbox_relay.testing.postgres import free_port
 from outbox_relay.web import console_app
 from tests.support.outbox import wait_until
 from tests.support.web import routes_of
@@ -226,3 +228,19 @@ def test_subscriptions_are_searched_in_the_api_and_on_the_page(outbox, api):
     (found,) = api.get("/api/subscriptions?search=BILL").json()["items"]
     page = api.get("/subscriptions?search=BILL&cursor=").text
     assert (found["name"], "billing" in page, "shipping" in page) == ("billing", True, False)
+
+
+def test_a_hold_and_the_requests_allowed_show_in_status_the_console_and_metrics(
+    outbox, receiver, api
+):
+    receiver.respond = lambda _: web.Response(status=429, headers={"Retry-After": "3000"})
+    outbox.subscribe(name="s")
+    outbox.emit()
+    outbox.start(metrics_address=(address := f"127.0.0.1:{free_port()}"))
+    wait_until(
+        lambda: (row := outbox.admin.subscriptions.show("s"))["held_until"] and row["limited_by"]
+    )
+    (row,), page = api.get("/api/status").json()["subscriptions"], api.get("/subscriptions/s").text
+    assert "Held by Retry-After" in page
+    assert f'<b>{row["concurrency"]}</b><span class="sub">{row["limited_by"]}<' in page
+    assert "webhook_held_subscriptions 1.0" in httpx.get(f"http://{address}/metrics").text

@@ -118,7 +118,8 @@ def test_a_link_replaces_the_session_and_revoking_ends_it(outbox, portal, browse
         page.goto(f"/#token={outbox.tenant('globex').portal_token()}")
         shows(page, "of globex")
         press(form, "Create endpoint")
-        shows(form, "from an earlier session")
+        shows(form, "of another account")
+        expect(form.get_by_role("button", name="Send it again")).to_have_count(0)
         assert outbox.count("outbox.subscriptions") == 2
 
         page.goto("/#token=obx_not.a-token")
@@ -131,3 +132,14 @@ def test_a_link_replaces_the_session_and_revoking_ends_it(outbox, portal, browse
         follow(page, "Deliveries")
         shows(page, "You need a new link")
         in_their_words(page)
+
+
+def test_two_portals_on_one_host_keep_their_sessions_apart(outbox, portal, browser):
+    outbox.admin.event_types.publish("*")
+    with serving(portal_app(outbox.admin), "inner") as inner, open_page(browser) as page:
+        for tenant, url in (("acme", portal), ("globex", inner)):
+            outbox.tenant(tenant).subscriptions.add("http://a.test", name=f"of {tenant}")
+            page.goto(f"{url}/#token={outbox.tenant(tenant).portal_token()}")
+            shows(page, f"of {tenant}")
+        press(page, "Sign out")
+        shows(page, "You need a new link")

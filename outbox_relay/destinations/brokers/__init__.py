@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from outbox_relay.destinations.brokers.kind import Broker
@@ -14,18 +15,30 @@ class Kafka(Broker):
 
     @classmethod
     def read_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """librdkafka knows its own names, and refuses a wrong one when the client is made."""
         for name, value in options.items():
             allowed = _KAFKA_FIXED.get(name.removeprefix("topic."))
             if allowed is not None and str(value).lower() not in allowed:
-                raise InvalidInput(f"options: the relay sets {name}, so that no event is lost")
+                raise InvalidInput(
+                    f"options: the relay sets {name}, so that no event is lost or overtaken"
+                )
         return dict(options)
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any]) -> None:
+        super().check_options(options)
+        if find_spec(cls.package):
+            from outbox_relay.destinations.brokers.kafka import check_names
+
+            check_names(options)
 
 
 _KAFKA_FIXED: dict[str, tuple[str, ...]] = {
     "acks": ("all", "-1"),
     "request.required.acks": ("all", "-1"),
     "enable.idempotence": ("true",),
+    "partitioner": tuple(  # any that keeps a key in one partition
+        name + end for name in ("murmur2", "consistent", "fnv1a") for end in ("", "_random")
+    ),
     "delivery.report.only.error": ("false",),
     **dict.fromkeys(("transactional.id", "message.timeout.ms", "delivery.timeout.ms"), ()),
     **dict.fromkeys(("bootstrap.servers", "metadata.broker.list", "test.mock.num.brokers"), ()),
@@ -42,6 +55,7 @@ class RabbitMq(Broker):
 
 class Nats(Broker):
     name, package = "nats", "nats"
+    own_headers = ("status", "description")
     topic_form = re.compile(r"[^*>.\s]+(\.[^*>.\s]+)*")
     option_types = (
         dict.fromkeys(("user", "password", "token", "user_credentials", "nkeys_seed_str"), str)
@@ -53,6 +67,7 @@ class Nats(Broker):
 
 class Redis(Broker):
     name, package = "redis", "redis"
+    own_headers = ("body",)
     topic_form = re.compile(r"\S+")
     option_types = (
         dict.fromkeys(("username", "password", "client_name"), str)

@@ -13,12 +13,11 @@ from outbox_relay.db.rows import Trace
 from outbox_relay.destinations.brokers.client import Client, Full, NoTopic, Refused, Unavailable
 from outbox_relay.destinations.brokers.link import Link
 from outbox_relay.destinations.brokers.messages import BadTopic, Message, MessageWriter
-from outbox_relay.destinations.contract import Delivery, Destination, Result
+from outbox_relay.destinations.contract import DONE, POSTPONED, Delivery, Destination, Result
 from outbox_relay.destinations.envelopes import untransformable
 from outbox_relay.subscriptions.loading import Subscription
 from outbox_relay.subscriptions.transforms import TransformFailed
 
-_DONE, _POSTPONED = Result("done"), Result("postponed")
 _NO_ANSWER = Unavailable("the broker did not answer within the time-out")
 _OF_ONE_MESSAGE = (BadTopic, Full, NoTopic, Refused, TransformFailed)
 _LONGEST_WAIT = 60  # seconds, for a queue that is full
@@ -101,7 +100,7 @@ class BrokerDestination(Destination):
         except Exception as error:
             flight.give_up(error)
         if len(flight.done) == len(batch):
-            return _DONE
+            return DONE
         parts = self._parts(batch, flight)
         if not all(isinstance(failure, _OF_ONE_MESSAGE) for failure in flight.failures.values()):
             self._link.drop(client)
@@ -121,10 +120,10 @@ class BrokerDestination(Destination):
             elif delivery.event_seq not in done:  # a follower is judged once it is its key's head
                 unsent.append(delivery)
         parts = [
-            (unsent, _POSTPONED),
+            (unsent, POSTPONED),
             *failed,
             *((deliveries, _unavailable(error)) for error, deliveries in unavailable.items()),
-            (flight.done, _DONE),
+            (flight.done, DONE),
         ]
         return [part for part in parts if part[0]]
 

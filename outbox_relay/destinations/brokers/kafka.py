@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from outbox_relay.destinations.brokers.client import (
     Unavailable,
 )
 from outbox_relay.destinations.brokers.messages import Message
+from outbox_relay.errors import InvalidInput
 
 _DEFAULTS = {
     "client.id": "outbox-relay",
@@ -57,6 +59,16 @@ def _configuration(address: Address) -> dict[str, Any]:
         # Sooner than ours, so that it has stopped trying a message by the time that we give up.
         "message.timeout.ms": max(10, round(800 * address.timeout)),
     }
+
+
+def check_names(options: Mapping[str, Any]) -> None:
+    """A last option that does not exist keeps the client from really being made."""
+    for name, value in options.items():
+        try:
+            Producer({name: value, "outbox.end": ""})
+        except (KafkaException, TypeError, ValueError) as error:
+            if "No such configuration" in str(error) and "outbox.end" not in str(error):
+                raise InvalidInput(f"options: Kafka's client has no option {name!r}") from None
 
 
 class KafkaClient(Client):

@@ -37,6 +37,7 @@ class Broker(Kind):
     name: str  # of its extra, and of the module with its `Client`
     package: str  # that the extra installs
     topic_form: re.Pattern[str]
+    own_headers: tuple[str, ...] = ()  # that only this broker or its client reads
     option_types: Mapping[str, type] = MappingProxyType({})
     checks = ("brokers",)
 
@@ -50,7 +51,7 @@ class Broker(Kind):
     async def open(self, subscription: Subscription) -> Destination:
         settings = subscription.settings
         link = await self._link_for(settings, subscription.timeout)
-        writer = MessageWriter(subscription, self.topic_form)
+        writer = MessageWriter(subscription, self.topic_form, self.own_headers)
         destination = BrokerDestination(self.name, subscription, writer, link)
         self._links = {other for other in self._links if not other.is_closed} | {link}
         weakref.finalize(destination, link.close_soon).atexit = False
@@ -72,7 +73,9 @@ class Broker(Kind):
     @classmethod
     def preview(cls, subscription: Subscription, delivery: Delivery) -> Preview | None:
         try:
-            message = MessageWriter(subscription, cls.topic_form).write(0, delivery)
+            message = MessageWriter(subscription, cls.topic_form, cls.own_headers).write(
+                0, delivery
+            )
         except BadTopic:
             return None
         return Preview(message.topic, message.headers, message.body)

@@ -14,7 +14,7 @@ from outbox_relay.subscriptions.loading import Subscription
 _PLAIN_TENANT = re.compile(r"[\w@=~-]+")
 # Ours, and those that some broker acts on.
 _RESERVED = re.compile(
-    r"\s*(id|type|timestamp|key|tenant|traceparent|tracestate|body|cc|bcc|status|description)\s*"
+    r"\s*(id|type|timestamp|key|tenant|traceparent|tracestate|cc|bcc)\s*"
     r"|\s*(nats-|kv-|x-(delay|death|stream|dedup|consistent|message|first-death|last-death)"
     r"|aws\.|amazon\.).*",
     re.IGNORECASE | re.DOTALL,
@@ -41,7 +41,10 @@ class Message(Struct, gc=False):
 
 
 class MessageWriter:
-    def __init__(self, subscription: Subscription, topic_form: re.Pattern[str]) -> None:
+    def __init__(
+        self, subscription: Subscription, topic_form: re.Pattern[str], own_headers: tuple[str, ...]
+    ) -> None:
+        self._own_headers = own_headers
         template = subscription.settings["topic"] or "{type}"
         envelope = envelope_of(subscription)
         self._wrap, self._content_type = envelope.wrap, envelope.content_type
@@ -73,7 +76,11 @@ class MessageWriter:
                 headers["tracestate"] = trace.tracestate
         if delivery.metadata:
             metadata = json.loads(delivery.metadata).items()
-            headers |= {name: v for name, v in metadata if name and not _RESERVED.fullmatch(name)}
+            headers |= {name: value for name, value in metadata if self._is_free(name)}
         if self._is_typed:  # which is how consumers know a structured CloudEvent
             headers["content-type"] = self._content_type
         return Message(place, topic, headers, self._wrap(delivery), delivery, self._content_type)
+
+    def _is_free(self, name: str) -> bool:
+        is_taken = _RESERVED.fullmatch(name) or name.strip().lower() in self._own_headers
+        return bool(name) and not is_taken

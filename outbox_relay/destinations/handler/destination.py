@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanKind
 
 from outbox_relay.db.connections import describe
 from outbox_relay.db.rows import Trace
-from outbox_relay.destinations.contract import Delivery, Destination, Result
+from outbox_relay.destinations.contract import DONE, POSTPONED, Delivery, Destination, Result
 from outbox_relay.destinations.handler.run import Run, sqlstate_of
 from outbox_relay.destinations.handler.runner import Runner
 from outbox_relay.handlers.definition import Handler
@@ -23,7 +23,6 @@ from outbox_relay.values.text import excerpt
 
 log = logging.getLogger("outbox_relay.handlers")
 log.addFilter(hide_exception_message)
-_DONE, _POSTPONED = Result("done"), Result("postponed")
 _TIMED_OUT = Result(
     "retry", error_code="HANDLER_TIMEOUT", error="the handler timed out", timed_out=True
 )
@@ -65,7 +64,7 @@ class HandlerDestination(Destination):
             return _TIMED_OUT if is_late else self._judge(error, run, batch[0])
         self._postponed_for = None
         self._losses.pop(batch[0].event_seq, None)
-        return _DONE
+        return DONE
 
     async def _postpone(self, error: BaseException) -> Result:
         """It got no transaction, which is not the handler's failure."""
@@ -73,7 +72,7 @@ class HandlerDestination(Destination):
             log.warning("the handler %s has no connection: %s", self._handler.name, reason)
         self._postponed_for = reason
         await asyncio.sleep(_OUTAGE_PAUSE)
-        return _POSTPONED
+        return POSTPONED
 
     def _judge(self, error: BaseException, run: Run, first: Delivery) -> Result:
         if isinstance(error, RetryLater):
@@ -82,7 +81,7 @@ class HandlerDestination(Destination):
             code, reason = error.error_code, excerpt(str(error))
             return Result("rejected", None, code, reason, summary=code, blames_event=True)
         if (run.is_lost or sqlstate_of(error) == _NOT_OURS) and self._forgive(first):
-            return _POSTPONED
+            return POSTPONED
         details = {"event_id": first.id, "handler": self._handler.name}
         log.error("handler raised %s", type(error).__name__, exc_info=error, extra=details)
         said = _describe(error)

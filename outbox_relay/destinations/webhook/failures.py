@@ -19,6 +19,7 @@ from outbox_relay.subscriptions.model import HIDDEN
 from outbox_relay.values.text import excerpt
 
 _GONE = 410
+_REDIRECT = "; redirects are not followed"
 _SHORTEST_SECRET = 6
 _VERDICTS: dict[int, Any] = {_GONE: "gone", 413: "too large"}
 _VERDICTS |= dict.fromkeys((429, 502, 503, 504), "overloaded")
@@ -39,7 +40,7 @@ def from_status(status: int, reason: str, retry_after: str, body: bytes) -> Resu
         _VERDICTS.get(status, "retry"),
         status=status,
         error_code="WEBHOOK_HTTP_ERROR",
-        error=excerpt(f"HTTP {status} {reason}", 200),
+        error=excerpt(f"HTTP {status} {reason}", 200) + _REDIRECT * (300 <= status < 400),
         response=excerpt(body[:4000].decode(errors="replace")) or None,
         summary="the endpoint answered 410 Gone" if status == _GONE else f"HTTP {status}",
         retry_after=retry_after_seconds(retry_after),
@@ -96,6 +97,8 @@ def from_error(error: Exception, guarded: bool, has_certificate: bool) -> Result
 
     if tls_error := _tls_cause(error):
         detail = getattr(tls_error, "verify_message", None) or getattr(tls_error, "reason", None)
+        if detail == "WRONG_VERSION_NUMBER":
+            detail += ": the server does not seem to speak TLS on this port"
         if guarded:
             return _mtls("handshake_failure", detail or "TLS failed")
         return _failed("WEBHOOK_TLS_ERROR", detail or "TLS failed")

@@ -30,6 +30,7 @@ from outbox_relay.settings import Settings
 log = logging.getLogger(__name__)
 _SHORTAGE_SECONDS, _OUTAGE_SECONDS = 0.25, 1
 _SUCCESSES = {status: Result("done", status) for status in range(200, 300)}
+_LOGIN_REFUSED, _CHALLENGE = Result("postponed"), "Proxy-Authenticate"
 _BODY_BYTES = 65536
 _BODY_SECONDS = 0.25
 _STALE = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, Unparsed)
@@ -77,10 +78,12 @@ class Transport:
         except TimeoutError:
             return failures.unresolved(target.url.raw_host or "")
         result = await self._post(target, headers, body)
-        if result.status == 407:
-            return await self._put_off(REFUSES_LOGIN, _OUTAGE_SECONDS)
-        if result.error_code and (problem := await proxy.problem()):
-            return await self._put_off(problem, _OUTAGE_SECONDS)
+        if result is _LOGIN_REFUSED:
+            return await self._put_off(REFUSES_LOGIN, target, _OUTAGE_SECONDS)
+        # Some proxies refuse a login with 401. In a tunnel, only the endpoint answers.
+        may_be_its = not result.status or (result.status == 401 and target.url.scheme == "http")
+        if may_be_its and (problem := await proxy.problem()):
+            return await self._put_off(problem, target, _OUTAGE_SECONDS)
         return result
 
     async def _post(
@@ -109,9 +112,9 @@ class Transport:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if failures.is_local_shortage(error):
                 self._deadlines.finish(task)
-                return await self._put_off(os.strerror(getattr(error, "errno", 0)))
+                return await self._put_off(os.strerror(getattr(error, "errno", 0)), target)
             if isinstance(error, aiohttp.ClientHttpProxyError) and error.status in (401, 407):
-                return Result("retry", 407)
+                return _LOGIN_REFUSED
             if isinstance(error, Unparsed):
                 received = failures.without_secrets(error.received, headers, target.secret_headers)
                 if answer := read_sloppy_answer(received):
@@ -136,6 +139,10 @@ class Transport:
                 return Result("done", response.status, response=whole.decode(errors="replace"))
             if success and response.content.is_eof():
                 return success
+            # A proxy does not pass this header on, so it is the proxy's own.
+            is_challenge = response.status == 407 and _CHALLENGE in response.headers
+            if is_challenge and self._proxy and target.url.scheme == "http":
+                return _LOGIN_REFUSED
             start = await _read_start(response, _BODY_SECONDS)
             hide = partial(failures.without_secrets, headers=headers, names=target.secret_headers)
             return success or failures.from_status(
@@ -151,13 +158,16 @@ class Transport:
         closes = [session.close() for session in list(self._sessions.values())]
         await asyncio.gather(*closes, *self._closing)
 
-    async def _put_off(self, why: str, seconds: float = _SHORTAGE_SECONDS) -> Result:
+    async def _put_off(
+        self, why: str, target: Target, seconds: float = _SHORTAGE_SECONDS
+    ) -> Result:
         """For trouble on this side, which must cost no endpoint an attempt or its health."""
         if monotonic() > self._warned_at + 60:
             self._warned_at = monotonic()
             log.warning("requests are put off: %s", why)
         await asyncio.sleep(seconds)
-        return Result("postponed", error=f"nothing could be sent: {why}")
+        said = "the trouble is on the sender's side" if target.is_customers else why
+        return Result("postponed", error=f"nothing could be sent: {said}")
 
     def _open(self, key: tuple[int | None, bool], target: Target) -> aiohttp.ClientSession:
         pins, (_, fresh) = target.pins, key

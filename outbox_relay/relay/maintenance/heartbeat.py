@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections import Counter, deque
+from collections import Counter
 from time import monotonic
 
 from msgspec import json
@@ -15,7 +15,7 @@ from outbox_relay.relay.database import Database
 from outbox_relay.relay.identity import Identity
 from outbox_relay.relay.sending.queues import Queues
 from outbox_relay.settings import Settings
-from outbox_relay.telemetry.stats import Stats
+from outbox_relay.telemetry.stats import RecentRates, Stats
 from outbox_relay.version import VERSION
 
 _SECONDS = 3
@@ -40,7 +40,7 @@ class Heartbeat:
             *(identity.handlers, identity.abilities, settings.lease, settings.total_timeout),
         )
         self._tallied = self._totals()
-        self._recent = deque([(monotonic(), self._tallied)], _RECENT_SECONDS // _SECONDS + 1)
+        self._rates = RecentRates(monotonic(), self._tallied[:2])
 
     async def run(self) -> None:
         while True:
@@ -56,15 +56,10 @@ class Heartbeat:
         before, self._tallied = self._tallied, self._totals()
         news = [total - earlier for total, earlier in zip(self._tallied, before, strict=True)]
         state = (self._listener.listening, self._sweeper.route_from)
-        report = (*state, *news, self._note_paces(), *self._rates())
+        rates = self._rates.note(monotonic(), self._tallied[:2])
+        report = (*state, *news, self._note_paces(), *rates)
         found = await self._database.call("heartbeat", *self._description, *report, seconds=5)
         await self._database.note_schema(Installed(*found[:2]))
-
-    def _rates(self) -> list[float]:
-        """Deliveries and failures a second, over the last minute's beats."""
-        self._recent.append((now := monotonic(), self._tallied))
-        then, totals = self._recent[0]
-        return [(self._tallied[n] - totals[n]) / max(now - then, _SECONDS) for n in (0, 1)]
 
     def _note_paces(self) -> str:
         """For the metrics; and as JSON for `status`: each limit and its reason, by subscription."""

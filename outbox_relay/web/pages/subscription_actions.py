@@ -1,6 +1,7 @@
 """The buttons on a subscription's page."""
 
 from typing import Literal
+from urllib.parse import quote
 
 from fastapi import Request, Response
 
@@ -12,7 +13,7 @@ from outbox_relay.web.confirming import ASKS, Plan, ask_then_act
 from outbox_relay.web.pages.searching import TIMES, read_filters
 from outbox_relay.web.pages.subscriptions import to_copy
 from outbox_relay.web.rendering import redirect, utc
-from outbox_relay.web.site import TheAdmin
+from outbox_relay.web.site import TheAdmin, site_of
 from outbox_relay.web.submissions import Done, page_router
 from outbox_relay.web.wording import Problem, attempt
 
@@ -31,12 +32,13 @@ def resume(admin: TheAdmin, id: str) -> Response:
 
 @router.post("/retry")
 def retry(admin: TheAdmin, id: str) -> Response:
-    return Done(_page(admin.subscriptions.retry(id)), "Waiting retries are due now.")
+    found = admin.subscriptions.retry(id)
+    return _once_due(found, "Waiting retries are due now.")
 
 
 @router.post("/test")
-def test(admin: TheAdmin, id: str) -> Response:
-    path, result = _page(admin.subscriptions.show(id)), admin.subscriptions.test(id)
+async def test(request: Request, admin: TheAdmin, id: str) -> Response:
+    path, result = f"subscriptions/{quote(id)}", await site_of(request).test(admin, id)
     if not result["delivered"]:
         return Done(
             path,
@@ -75,18 +77,18 @@ def recover(request: Request, admin: TheAdmin, id: str) -> Response:
     count = admin.subscriptions.recover(found["id"], since=since, dry_run=True)
     details = [
         f"This sends again {counted(count, 'delivery')} that failed or expired since {utc(since)}.",
-        f"It also tries now the {counted(found['pending'], 'delivery')} that it has waiting.",
     ]
+    if found["pending"]:
+        details.append(
+            f"It also makes due now {counted(found['pending'], 'delivery')} that it has waiting."
+        )
     if found["auto_disabled_at"]:
         details.append("It has been disabled, and this enables it.")
 
     def act() -> Done:
         resent = counted(admin.subscriptions.recover(found["id"], since=since), "delivery")
-        if admin.subscriptions.show(found["id"])["active"]:
-            return Done(_page(found), f"Recovering: queued {resent} again.")
-        return Done(
-            _page(found), f"Queued {resent} again. Nothing is sent while it is paused.", "warn"
-        )
+        said = f"Queued {resent} again, and made due what was waiting."
+        return _once_due(admin.subscriptions.show(found["id"]), said)
 
     plan = Plan(
         f"Recover {_name(found)}?", details, "Recover", _page(found), act, terms={"since": since}
@@ -100,6 +102,7 @@ def remove(request: Request, admin: TheAdmin, id: str) -> Response:
     waiting, letters = found["pending"] + found["unrouted"], found["dead_letters"]
     queue = counted(waiting, "pending delivery")
     detail = f"This discards {queue} and {counted(letters, 'dead letter')}."
+    details = [detail, "Its past deliveries leave the log too."]
 
     def act() -> Done:
         admin.subscriptions.remove(found["id"], force=True)
@@ -107,7 +110,7 @@ def remove(request: Request, admin: TheAdmin, id: str) -> Response:
 
     # A queue may grow for as long as the question is open.
     plan = Plan(
-        f"Remove {_name(found)}?", [detail], "Remove", _page(found), act, bool(waiting or letters)
+        f"Remove {_name(found)}?", details, "Remove", _page(found), act, bool(waiting or letters)
     )
     return ask_then_act(request, plan)
 
@@ -146,6 +149,17 @@ def change_all(request: Request, admin: TheAdmin, action: Literal["pause", "resu
     return ask_then_act(
         request, Plan(f"{verb} all subscriptions?", [detail], f"{verb} all", "subscriptions", act)
     )
+
+
+def _once_due(subscription: Subscription, said: str) -> Done:
+    path = _page(subscription)
+    if not subscription["active"]:
+        return Done(path, f"{said} But nothing is sent while it is paused.", "warn")
+    if until := subscription["held_until"]:
+        return Done(
+            path, f"{said} But its Retry-After holds everything until {utc(until)}.", "warn"
+        )
+    return Done(path, said)
 
 
 def _page(subscription: Subscription) -> str:

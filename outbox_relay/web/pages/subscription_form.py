@@ -171,6 +171,10 @@ class SubscriptionForm:
         choices: Sequence[Any] = setting.choices
         if field.name == "url":
             hint = f"Such as {KINDS.get(self.kind, KINDS['webhook'])[1]}"
+            if self._catalogue is not None and (
+                self._kept("headers") or self._stored.get("oauth2")
+            ):
+                hint = "With a new host or port, give the headers and OAuth2 again, or lose them"
         elif field.kind is bool:
             widget = "switch"
         elif field.kind is Client:

@@ -105,7 +105,7 @@ def save(request: Request, admin: TheAdmin, id: str, form: FormFields) -> Respon
         before[column] and not saved.get(column) and name not in touched
         for name, column in stayed.items()
     ):
-        said.append("Its credentials were for the old server, so they were dropped.")
+        said.append("Its headers and OAuth2 were for the old server, so they were dropped.")
     return Done(f"subscriptions/{found['id']}", " ".join(said), to_copy=to_copy(saved))
 
 

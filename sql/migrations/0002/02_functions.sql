@@ -175,7 +175,15 @@ begin
     end;
 end $$;
 
+create or replace function outbox.is_http_url(url text) returns boolean language sql immutable
+return url ~ E'^https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?$';
+
+create or replace function outbox.has_bad_port(http_url text) returns boolean language sql immutable
+return substring(http_url from '^https?://[^/?#]*[:]([0-9]{1,5})($|[/?#])')::integer not between 1 and 65535;
+
 create or replace function outbox.oauth2_problem(s outbox.subscriptions) returns text language plpgsql as $$
+declare
+    token_url constant text := lower(s.oauth2 ->> 'token_url');
 begin
     return case
     when jsonb_typeof(s.oauth2) <> 'object' then 'oauth2 must be a JSON object'
@@ -184,8 +192,8 @@ begin
         then 'oauth2 takes only token_url, client_id, client_secret, scope and audience'
     when exists (select from jsonb_each(s.oauth2) where jsonb_typeof(value) <> 'string' or length(value #>> '{}') not between 1 and 8192)
         then 'the values of oauth2 must be text of 1 to 8192 characters'
-    when s.oauth2 ->> 'token_url' !~* E'^https?://[^/?#@\\s]+([/?#]\\S*)?$'
-        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with no credentials or spaces'
+    when not outbox.is_http_url(token_url) or outbox.has_bad_port(token_url) or token_url <> outbox.without_credentials(token_url)
+        then 'oauth2: token_url must be https://HOST/… or http://HOST/…, with a valid port, and no credentials or spaces'
     when s.url <> outbox.without_credentials(s.url) or exists (select from jsonb_object_keys(s.headers) h where lower(h) = 'authorization')
         then 'oauth2 sets the Authorization header, so url and headers cannot also give credentials'
     end;
@@ -201,12 +209,11 @@ begin
     return case
     when s.self_service and not is_webhook then 'url must be HTTP for self_service: a tenant cannot have a handler or a broker'
     when is_broker and outbox.broker_problem(s) is not null then outbox.broker_problem(s)
-    when not is_broker and s.url !~ E'^(https?://([^/?#@\\s]*@)?([^][/?#@:\\s]+|\\[[0-9A-Fa-f:.]+\\])([:]\\d{1,5})?([/?#]\\S*)?|handler[:][A-Za-z0-9_.-]+)$'
+    when not (is_broker or outbox.is_http_url(s.url) or s.url ~ '^handler[:][A-Za-z0-9_.-]+$')
         or s.url ~ E'[\\x01-\\x1f\\x7f]' or length(outbox.without_credentials(s.url)) > 4096
         then 'url must be https://HOST/…, http://HOST/…, handler:NAME, or begin with kafka://, amqp://, nats://, '
              || 'redis:// or sqs://, with no spaces'
-    when substring(s.url from '^https?://[^/?#]*[:]([0-9]+)($|[/?#])')::integer not between 1 and 65535
-        then 'the port of url must be 1 to 65535'
+    when outbox.has_bad_port(s.url) then 'the port of url must be 1 to 65535'
     when not is_broker and num_nonnulls(s.topic, s.options) > 0 then 'topic and options need a broker''s url'
     when s.batch_size > 1 and is_webhook and s.envelope in ('event', 'raw')
         then 'batch_size over 1 needs the standard or the cloudevents envelope'
@@ -474,6 +481,7 @@ begin
         when 'replay_dead' then call outbox.replay_dead(errand.slice, done);
         when 'discard_dead' then call outbox.discard_dead(errand.slice, done);
         when 'resend' then perform outbox.resend_some(seqs, errand.subscription, errand.new_ids);
+        when 'recover' then perform outbox.recover_some(seqs, errand.subscription);
         when 'erase' then call outbox.erase(seqs, done);
         when 'erase_for_tenant' then call outbox.erase_for_tenant(seqs, done);
         when 'replay_events' then
@@ -516,7 +524,6 @@ declare
     start constant bigint := after_seq;
     last_seq bigint;
     letters bigint[];
-    done integer;
 begin
     call outbox.begin_read_committed();
     after_seq := null;
@@ -538,7 +545,7 @@ begin
         perform outbox.borrow_lanes();
         update outbox.dead set error_code = 'EXPIRED', error = concat('expired as a dead letter: ', error)
         where id = any(letters) and open;
-        call outbox.discard_dead(letters, done);
+        perform outbox.discard_letters(letters);
     end if;
     commit;
 end $$;
@@ -1040,6 +1047,39 @@ begin
     call outbox.begin_read_committed();
     perform outbox.borrow_lanes();
     done := outbox.resend_some(seqs, target, new_ids);
+    commit;
+end $$;
+
+create or replace function outbox.recover_some(seqs bigint[], target integer) returns integer language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    front constant bigint := -(2 ^ 62); -- below every position that `enqueue` gives
+    done constant integer := outbox.resend_some(seqs, target, false);
+    moved record;
+    head outbox.pending;
+begin
+    for moved in select lane, array_agg(event_seq) as seqs, min(event_seq) as first from outbox.pending
+                 where event_seq = any(seqs) and subscription = target and lane is not null and lease is null group by lane
+    loop
+        select * into head from outbox.pending where subscription = target and lane = moved.lane
+        order by position limit 1 for update;
+        update outbox.pending set position = front + event_seq where event_seq = any(moved.seqs) and subscription = target;
+        if head.held or not outbox.is_free(head.lease_until) or head.position < front then
+            update outbox.pending set position = front - 1 where event_seq = head.event_seq and subscription = target;
+        elsif head.event_seq <> moved.first and head.position > front + moved.first then
+            update outbox.pending set due = case when event_seq = moved.first then clock_timestamp() end
+            where event_seq in (head.event_seq, moved.first) and subscription = target;
+        end if;
+    end loop;
+    return done;
+end $$;
+
+create or replace procedure outbox.recover(seqs bigint[], target integer, inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.recover_some(seqs, target);
     commit;
 end $$;
 
@@ -1669,6 +1709,14 @@ begin
     );
 end $$;
 
+create or replace procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+begin
+    call outbox.begin_read_committed();
+    perform outbox.borrow_lanes();
+    done := outbox.discard_letters(letters);
+    commit;
+end $$;
+
 create or replace function outbox.backfill() returns outbox.match[] language plpgsql as $$
 declare
     most constant integer := 1000;
@@ -1790,7 +1838,9 @@ declare
     );
 begin
     update outbox.pending set due = clock_timestamp() where ctid = any(waiting);
-    update outbox.subscriptions set probe_at = now() where number = (
+    update outbox.pending set message_id = outbox.new_id(), chunks_sent = 0
+    where new_ids and event_seq = any(seqs) and subscription = target and lease is null;
+    update outbox.subscriptions set probe_at = now(), probes = 0 where number = (
         select number from outbox.subscriptions where number = target and probe_at > now() for no key update skip locked
     );
     return cardinality(waiting) + outbox.requeue(array(
@@ -2080,12 +2130,10 @@ begin
     return recorded;
 end $$;
 
-create or replace procedure outbox.discard_dead(letters bigint[], inout done integer = null) language plpgsql as $$
+create or replace function outbox.discard_letters(letters bigint[], out done integer) language plpgsql as $$
 declare
     held outbox.delivery_key[];
 begin
-    call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
     with discarded as (
         update outbox.dead set discarded_at = now() where id = any(letters) and open
         returning event_seq, subscription
@@ -2094,7 +2142,6 @@ begin
         select p.held from outbox.pending p where p.event_seq = d.event_seq and p.subscription = d.subscription
     )) into done, held from discarded d;
     perform outbox.withdraw(held);
-    commit;
 end $$;
 
 create or replace procedure outbox.clear_removed(inout more boolean = null) language plpgsql as $$
