@@ -87,6 +87,6 @@ def test_every_setting_is_in_the_reference():
 def test_the_defaults_are_those_in_the_reference():
     reference = (ROOT / "docs/reference/settings.md").read_text()
     stated = dict(re.findall(r"^\| `OUTBOX_(\w+)` \| `?(\d[\w,]*)`? \|", reference, re.MULTILINE))
-    assert len(stated) == 14
+    assert len(stated) == 15
     given = {name.lower(): value for name, value in stated.items()}
     assert Settings(database_url="postgresql://", **given) == Settings(database_url="postgresql://")

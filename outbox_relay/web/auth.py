@@ -18,6 +18,7 @@ from outbox_relay.web.submissions import is_own_form
 
 _CONSOLE_SESSION = timedelta(hours=12)
 _COOKIE_SECONDS = 7 * 86400  # the session itself ends when Postgres says so
+_NO_SESSION = "none"
 _OTHER_SITES = ("cross-site", "same-site")
 router = APIRouter()
 
@@ -119,13 +120,14 @@ def _cookie(request: Request) -> str:
     """The first of that name, which is this site's if another is at a shorter path of the host."""
     sent = "; ".join(request.headers.getlist("Cookie"))
     found = re.search(rf"(?:^|; *){site_of(request).cookie}=([^;]*)", sent)
-    return found[1] if found else ""
+    return found[1] if found and found[1] != _NO_SESSION else ""
 
 
 def _set_cookie(request: Request, response: Response, session: str) -> None:
     response.set_cookie(
         site_of(request).cookie,
-        session or "none",  # not deleted, or that of a site at a shorter path would take its place
+        session
+        or _NO_SESSION,  # not deleted, or that of a site at a shorter path would take its place
         max_age=_COOKIE_SECONDS,
         path=None,  # so the browser takes this page's directory, whatever prefix that has
         httponly=True,

@@ -36,7 +36,7 @@ def test_forms_resist_other_sites(outbox, console):
         signed_in = browser.post("/sign-in", data={"token": "the-token", "next": "//other.test"})
         assert signed_in.headers["Location"] == "./"
         assert "HttpOnly" in signed_in.headers["Set-Cookie"]
-        form = {"csrf": re.search(r'name="csrf" value="(\w+)"', browser.get("/").text)[1]}
+        form = {"csrf": re.search(r'name="csrf" value="([\w.]+)"', browser.get("/").text)[1]}
         pause = "/subscriptions/s/pause"
         assert browser.post(pause).status_code == 403
         assert (
