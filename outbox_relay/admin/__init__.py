@@ -6,7 +6,8 @@ from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from outbox_relay.admin import applying, maintenance, passes, status
-from outbox_relay.admin.access import Access, Progress, naming
+from outbox_relay.admin.access import Access, Progress
+from outbox_relay.admin.arguments import naming
 from outbox_relay.admin.dead_letters import DeadLetters
 from outbox_relay.admin.deliveries import Deliveries
 from outbox_relay.admin.event_types import EventTypes

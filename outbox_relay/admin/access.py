@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Self, TypeAlias, TypeVar
 from uuid import UUID
@@ -14,6 +14,7 @@ import psycopg
 from psycopg.errors import LockNotAvailable
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random
 
+from outbox_relay.admin.arguments import as_uuid
 from outbox_relay.db.blockers import lasting_holders
 from outbox_relay.db.connections import connect, describe
 from outbox_relay.db.executor import Executor
@@ -24,13 +25,10 @@ from outbox_relay.errors import InvalidInput, NotFound, OutboxError, RateLimited
 from outbox_relay.settings import Settings
 from outbox_relay.subscriptions.keyring import Keyring
 from outbox_relay.values.labels import Label, label_text
-from outbox_relay.values.times import parse_moment
 
 Row: TypeAlias = dict[str, Any]
-Moment: TypeAlias = str | datetime | timedelta
 Progress: TypeAlias = Callable[[int, int | None], None]  # done so far, and the total if known
 T = TypeVar("T")
-NO_CURSOR = 2**63 - 1
 _CALLS_A_MINUTE = {"tests": 20, "resends": 120, "replays": 10, "backfills": 10}  # of one tenant
 PATIENCE_SECONDS = 60  # with a lock that an operation keeps giving way to
 
@@ -230,42 +228,3 @@ class Access:
             raise InvalidInput(describe(error)) from None
         except UnicodeEncodeError:
             raise InvalidInput("the input holds text that is not valid UTF-8") from None
-
-
-def as_uuid(value: object) -> UUID | None:
-    try:
-        return UUID(str(value).strip())
-    except ValueError:
-        return None
-
-
-def time_range(since: Moment | None, until: Moment | None) -> Row:
-    moments: Row = {}
-    for name, moment in (("since", since), ("until", until)):
-        with naming(name):
-            moments[name] = None if moment is None else parse_moment(moment)
-    if since is not None and until is not None and moments["since"] > moments["until"]:
-        raise InvalidInput("since is later than until")
-    return moments
-
-
-@contextmanager
-def naming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"{field}: {error}") from None
-
-
-def one_of(field: str, given: str | None, choices: Sequence[str]) -> str | None:
-    """In any letter case, and with a space, a hyphen or an underscore between words."""
-    choice = None if given is None else re.sub("[-_ ]+", " ", given.strip().lower())
-    if choice is not None and choice not in choices:
-        raise InvalidInput(f"{field} must be one of: {', '.join(choices)}")
-    return choice
-
-
-def page_size(limit: int) -> int:
-    if not 1 <= limit <= 10_000:
-        raise InvalidInput("limit must be 1 to 10000")
-    return limit

@@ -5,17 +5,8 @@ from collections.abc import Sequence
 from typing import TypedDict, Unpack
 from uuid import UUID
 
-from outbox_relay.admin.access import (
-    NO_CURSOR,
-    Access,
-    Moment,
-    Progress,
-    Row,
-    Session,
-    as_uuid,
-    page_size,
-    time_range,
-)
+from outbox_relay.admin.access import Access, Progress, Row, Session
+from outbox_relay.admin.arguments import NO_CURSOR, Moment, as_uuid, page_size, time_range
 from outbox_relay.admin.events import Events
 from outbox_relay.admin.records import DeadLetter, DeadLetterStory
 from outbox_relay.admin.statuses import numbers_in_view

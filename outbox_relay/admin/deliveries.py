@@ -4,17 +4,8 @@ import builtins
 import re
 from uuid import UUID
 
-from outbox_relay.admin.access import (
-    NO_CURSOR,
-    Access,
-    Moment,
-    Progress,
-    Row,
-    Session,
-    one_of,
-    page_size,
-    time_range,
-)
+from outbox_relay.admin.access import Access, Progress, Row, Session
+from outbox_relay.admin.arguments import NO_CURSOR, Moment, one_of, page_size, time_range
 from outbox_relay.admin.event_search import labels
 from outbox_relay.admin.events import find_event, read_story
 from outbox_relay.admin.records import (

@@ -6,7 +6,8 @@ from uuid import UUID
 
 from psycopg.types.json import Jsonb
 
-from outbox_relay.admin.access import NO_CURSOR, Moment, Row, Session, as_uuid, one_of, time_range
+from outbox_relay.admin.access import Row, Session
+from outbox_relay.admin.arguments import NO_CURSOR, Moment, as_uuid, one_of, time_range
 from outbox_relay.admin.records import Event
 from outbox_relay.admin.statuses import DELIVERY_STATUSES, SOURCES, numbers_in_view, state_of
 from outbox_relay.db.queries import load_queries, with_parts

@@ -6,7 +6,8 @@ from typing import Any
 
 from psycopg.types.json import Json
 
-from outbox_relay.admin.access import Access, Session, naming
+from outbox_relay.admin.access import Access, Session
+from outbox_relay.admin.arguments import naming
 from outbox_relay.admin.records import EventType, SubscriptionName
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound

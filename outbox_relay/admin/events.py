@@ -4,16 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Unpack
 from uuid import UUID
 
-from outbox_relay.admin.access import (
-    Access,
-    Moment,
-    Progress,
-    Row,
-    Session,
-    as_uuid,
-    page_size,
-    time_range,
-)
+from outbox_relay.admin.access import Access, Progress, Row, Session
+from outbox_relay.admin.arguments import Moment, as_uuid, page_size, time_range
 from outbox_relay.admin.event_search import EventSearch, Filters, labels
 from outbox_relay.admin.records import Attempt, Event, Story
 from outbox_relay.db.queries import load_queries

@@ -3,9 +3,10 @@
 from datetime import timedelta
 from typing import Any, get_args
 
-from outbox_relay.admin.access import Access, page_size
+from outbox_relay.admin.access import Access
+from outbox_relay.admin.arguments import page_size
 from outbox_relay.admin.records import Health, HistoryStep, Status
-from outbox_relay.admin.subscriptions import EVERY_SUBSCRIPTION, without_secrets
+from outbox_relay.admin.subscription_search import EVERY_SUBSCRIPTION, without_secrets
 from outbox_relay.db.queries import load_queries, with_columns
 from outbox_relay.errors import InvalidInput
 

@@ -5,35 +5,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypedDict, Unpack, get_args
+from typing import Any, Unpack
 from uuid import UUID, uuid4
 
 from psycopg.types.json import Jsonb
 
-from outbox_relay.admin.access import (
-    NO_CURSOR,
-    Access,
-    Moment,
-    Progress,
-    Row,
-    Session,
-    naming,
-    one_of,
-    page_size,
-)
+from outbox_relay.admin.access import Access, Progress, Row, Session
+from outbox_relay.admin.arguments import NO_CURSOR, Moment, naming, page_size
 from outbox_relay.admin.deliveries import resend_given_up
-from outbox_relay.admin.records import Health, Subscription, TestResult
+from outbox_relay.admin.records import Subscription, TestResult
+from outbox_relay.admin.subscription_search import Filters, read_subscriptions, selection
 from outbox_relay.db.queries import load_queries, with_columns
 from outbox_relay.errors import InvalidInput, NeedsConsent
 from outbox_relay.subscriptions.keeping import NOTHING_STORED, with_kept_values
 from outbox_relay.subscriptions.keyring import is_sealed
-from outbox_relay.subscriptions.model import FIELDS, HIDDEN, ChangedSettings, NewSettings
+from outbox_relay.subscriptions.model import ChangedSettings, NewSettings
 from outbox_relay.subscriptions.reading import read_settings
 from outbox_relay.subscriptions.sealing import (
     map_secrets,
     open_row,
     register_keys,
-    replace_credentials,
     secret_parts,
 )
 from outbox_relay.subscriptions.signing import new_secret, public_key, standard_form
@@ -41,29 +32,8 @@ from outbox_relay.values.labels import Label, label_text
 from outbox_relay.values.times import parse_duration
 
 _SQL = load_queries("subscriptions")
-_SHOWN = tuple(name for name, field in FIELDS.items() if field.is_shown)
-EVERY_SUBSCRIPTION: Row = dict.fromkeys(("number", "search", "tenant", "health", "before", "limit"))
-EVERY_SUBSCRIPTION["after"] = -NO_CURSOR
 _GRACE = "24h"
-
-
-class Filters(TypedDict, total=False):
-    tenant: Label | None
-    health: str | None
-
-
-def read_subscriptions(session: Session, **filters: Any) -> list[Subscription]:
-    """With their health."""
-    rows = session.search(with_columns(_SQL["list"], _SHOWN), **EVERY_SUBSCRIPTION | filters)
-    return [without_secrets(row) for row in rows]
-
-
-def without_secrets(row: Any) -> Any:
-    if "@" in row["url"]:
-        row["url"] = replace_credentials(row["url"], lambda _: HIDDEN)
-    if row.get("oauth2"):
-        del row["oauth2"]["client_secret"]
-    return row
+_MOST_OLD_SECRETS = 10  # of a tenant's, since each costs every request a signature
 
 
 class Subscriptions:
@@ -96,11 +66,11 @@ class Subscriptions:
         page = {"after": cursor or -NO_CURSOR, "before": before}
         page["limit"] = None if limit is None else page_size(limit)
         with self._access.session() as session:
-            return read_subscriptions(session, **_selection(search, **filters), **page)
+            return read_subscriptions(session, **selection(search, **filters), **page)
 
     def count(self, search: str | None = None, **filters: Unpack[Filters]) -> int:
         with self._access.session() as session:
-            return int(session.search(_SQL["count"], **_selection(search, **filters))[0]["count"])
+            return int(session.search(_SQL["count"], **selection(search, **filters))[0]["count"])
 
     def show(self, subscription: str | UUID) -> Subscription:
         with self._access.session() as session:
@@ -116,8 +86,8 @@ class Subscriptions:
     ) -> Subscription:
         """Changes the given settings.
 
-        A replaced client certificate is a fallback for `grace`. So long, too, the old secret
-        goes on signing after a change of `signing`, which makes a new one.
+        For `grace`, a replaced client certificate stays a fallback. A change of `signing` makes a
+        new secret, and the old one also signs for `grace`.
         """
         row = self._read(settings)
         if "secret" in row and row["secret"] is None:
@@ -159,9 +129,8 @@ class Subscriptions:
             self._access.require_own_connection("skip_backlog")
             with self._access.session() as session:
                 given = session.row(_SQL["last_event"]) | {"number": found["cursor"]}
-                while session.patiently(partial(session.row, _SQL["skip_backlog"], **given))[
-                    "more"
-                ]:
+                skip_some = partial(session.row, _SQL["skip_backlog"], **given)
+                while session.patiently(skip_some)["more"]:
                     pass
         return self.update(found["id"], active=True)
 
@@ -289,6 +258,9 @@ class Subscriptions:
 
     def _retire_secret(self, session: Session, found: Row, grace: timedelta) -> None:
         keyring = self._access.keyring
+        signing = _result(session, found["number"])["old_secrets_until"]
+        if grace and session.is_for_tenant and len(signing) >= _MOST_OLD_SECRETS:
+            raise InvalidInput("too many old secrets are still signing; rotate with no grace first")
         old = grace and keyring.seal(open_row(found, keyring)["secret"], str(found["id"]))
         session.rows(_SQL["retire_secret"], **found, old=old or None, grace=grace)
 
@@ -300,15 +272,6 @@ class Subscriptions:
 
 def _signing(row: Row) -> str:
     return str(row.get("signing") or "hmac").strip().lower()
-
-
-def _selection(search: str | None, tenant: Label | None = None, health: str | None = None) -> Row:
-    return {
-        "number": None,
-        "search": (search or "").strip() or None,
-        "tenant": None if tenant is None else label_text("tenant", tenant),
-        "health": one_of("health", health, get_args(Health)),
-    }
 
 
 def _check_options(session: Session, row: Row) -> None:

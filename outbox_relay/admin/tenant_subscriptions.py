@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from outbox_relay.admin.access import Row, Session
 from outbox_relay.admin.records import Subscription
-from outbox_relay.admin.subscriptions import EVERY_SUBSCRIPTION, Subscriptions
+from outbox_relay.admin.subscription_search import EVERY_SUBSCRIPTION
+from outbox_relay.admin.subscriptions import Subscriptions
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput
 from outbox_relay.subscriptions.keeping import NOTHING_STORED, origin

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,8 @@ from typing import Any, Self
 from outbox_relay.errors import OutboxError
 
 _OLDEST_VERSION = 14
+
+_LOW_PORTS = range(11000, 32000)
 
 
 class ThrowawayPostgres:
@@ -139,8 +142,11 @@ def unprivileged() -> dict[str, Any]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Below those that outgoing connections get, one of which could take it before it is used."""
+    while True:
+        port = _LOW_PORTS[secrets.randbelow(len(_LOW_PORTS))]
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def find_binaries() -> Path:

@@ -285,3 +285,14 @@ def test_a_tenants_own_pause_does_not_strand_it_after_a_pause_of_all(outbox):
     theirs.pause("s")
     outbox.admin.subscriptions.resume_all()
     assert theirs.resume("s")["active"]
+
+
+def test_a_tenant_cannot_pile_up_secrets_to_sign_with(outbox):
+    outbox.admin.event_types.publish("*")
+    theirs = outbox.tenant("acme").subscriptions
+    theirs.add("http://a.test", name="s")
+    for _ in range(10):
+        theirs.rotate_secret("s")
+    with pytest.raises(InvalidInput, match="too many old secrets"):
+        theirs.update("s", signing="ed25519")
+    assert theirs.rotate_secret("s", grace="0")["old_secrets_until"] == []

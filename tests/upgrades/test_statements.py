@@ -12,7 +12,10 @@ import pytest
 from outbox_relay import InvalidInput, migration_statements
 from tests.upgrades.databases import ALL_VERSIONS, VERSION, differences_from_source, psql, versions
 
-RELEASED = {1: "e55e1970aafec5fad3a053b786b851e5f410a9b0c9a277c8164a1e1c2ff02185"}
+RELEASED = {
+    1: "e55e1970aafec5fad3a053b786b851e5f410a9b0c9a277c8164a1e1c2ff02185",
+    2: "65bc43b4bb62f08af371ab9ccce717882160cc5f0362b78bb09ca1687d6afe1a",
+}
 
 
 @pytest.mark.parametrize("version", RELEASED)

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from fastapi import Request, Response
 
 from outbox_relay.admin import Admin
-from outbox_relay.admin.access import as_uuid, time_range
+from outbox_relay.admin.arguments import as_uuid, time_range
 from outbox_relay.admin.records import DeadLetter
 from outbox_relay.db.rows import UNREADABLE_PAYLOAD
 from outbox_relay.values.text import counted

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from outbox_relay.admin.access import as_uuid
+from outbox_relay.admin.arguments import as_uuid
 from outbox_relay.admin.statuses import DELIVERY_STATUSES
 from outbox_relay.web.confirming import ASKS, Plan, ask_then_act
 from outbox_relay.web.pages.searching import TIMES, list_page

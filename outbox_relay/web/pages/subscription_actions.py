@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from fastapi import Request, Response
 
-from outbox_relay.admin.access import time_range
+from outbox_relay.admin.arguments import time_range
 from outbox_relay.admin.records import Subscription
 from outbox_relay.values.text import counted
 from outbox_relay.values.times import format_duration, parse_duration

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from fastapi import Request, Response
 
 from outbox_relay.admin import Admin
-from outbox_relay.admin.access import time_range
+from outbox_relay.admin.arguments import time_range
 from outbox_relay.admin.records import Health, Subscription
 from outbox_relay.errors import InvalidInput
 from outbox_relay.web.pages.searching import TIMES, list_page, read_filters, read_number
