@@ -69,9 +69,9 @@ class Session:
         return self.rows(query, **parameters)[0]
 
     def search(self, query: str, **parameters: Any) -> list[Any]:
-        """For a query that Postgres thinks so costly that it would spend a second compiling it."""
+        """For a query over history, which needs the planner's settings changed."""
         with self.transaction():
-            self.rows(load_queries("borrowing")["without_jit"])
+            self.rows(load_queries("borrowing")["for_searching"])
             return self.rows(query, **parameters)
 
     def call(self, name: str, *parameters: Any) -> Sequence[Any]:

@@ -2,13 +2,14 @@
 
 -- name: read_settings
 select json_object_agg(name, coalesce(current_setting(name, true), ''))::text
-from unnest('{intervalstyle, datestyle, extra_float_digits, idle_in_transaction_session_timeout, jit, outbox.for_tenant}'::text[]) name;
+from unnest('{intervalstyle, datestyle, extra_float_digits, idle_in_transaction_session_timeout, jit, enable_mergejoin, outbox.for_tenant}'::text[]) name;
 
 -- name: write_settings
 select count(set_config(key, value, true))::text from json_each_text($1::text::json);
 
--- name: without_jit
-set local jit = off;
+-- name: for_searching
+-- Compiling would take longer than the search. A merge join reads every event on its way to a rare one.
+select set_config('jit', 'off', true), set_config('enable_mergejoin', 'off', true);
 
 -- name: savepoint
 savepoint outbox_admin;

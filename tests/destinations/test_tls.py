@@ -165,7 +165,9 @@ def test_a_kms_alias_may_move_on_to_a_newer_key(outbox, tmp_path, kms_arn):
         "client_key_pem": (tmp_path / "key").read_text(),
         "client_key_ref": f"kms://{kms_arn.rpartition(':')[0]}:alias/webhooks",
     }
-    outbox.subscribe(server.url, ca_pem=server.ca_pem, **fields)
+    added = outbox.subscribe(server.url, ca_pem=server.ca_pem, **fields)
+    key = ["--client-key", tmp_path / "key", "--client-key-ref", fields["client_key_ref"]]
+    outbox.ok("subscription", "update", added["id"], *key)
     kms.delete_alias(AliasName="alias/webhooks")
     newer = kms.create_key()["KeyMetadata"]["Arn"]
     kms.create_alias(AliasName="alias/webhooks", TargetKeyId=newer)
