@@ -235,6 +235,7 @@ def test_a_tenants_erasure_leaves_the_operators_deliveries_to_finish(outbox, rec
     outbox.start(retention="4s")  # which also sets how often it looks
     wait_until(lambda: not outbox.count(f"outbox.events where id = '{erased}'"))
     assert outbox.count("outbox.events") == 1
+    wait_until(lambda: "kept" in data_at(receiver, "/ledger"))
     assert (data_at(receiver, "/own"), data_at(receiver, "/ledger")) == (
         ["kept"],
         ["erased", "kept"],

@@ -140,8 +140,10 @@ def test_a_sanitized_copy_has_no_secret_and_sends_nothing(outbox, receiver):
     outbox.tenant("t").subscriptions.add(receiver.url, name="own", oauth2=client, signing="ed25519")
     outbox.subscribe("kafka://127.0.0.1:1", options={"client.id": "a"}, active=False)
     outbox.subscribe("handler:h")
-    with outbox.running(), pytest.raises(OutboxError, match="a relay is running"):
-        outbox.admin.sanitize()
+    with outbox.running():
+        wait_until(lambda: outbox.count("outbox.live_relays"))
+        with pytest.raises(OutboxError, match="a relay is running"):
+            outbox.admin.sanitize()
     outbox.tenant("t").portal_token()
     outbox.emit_many(range(3))
     outbox.route()

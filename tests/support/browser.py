@@ -22,7 +22,7 @@ expect.set_options(timeout=20_000)
 def needs_browser(group):
     """A module's tests run together, so that they share one browser."""
     missing = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-    return [missing, pytest.mark.xdist_group(group)]
+    return [missing, pytest.mark.slow, pytest.mark.xdist_group(group)]
 
 
 @contextmanager
