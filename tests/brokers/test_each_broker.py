@@ -5,11 +5,13 @@ import json
 import sys
 from types import SimpleNamespace
 
+import pytest
 import redis
 
 from outbox_relay.destinations.brokers.client import Address
 from outbox_relay.destinations.brokers.kafka import KafkaClient
 from outbox_relay.destinations.brokers.messages import Message
+from outbox_relay.errors import InvalidInput
 from tests.brokers.conftest import on
 from tests.support.outbox import ROOT, wait_until
 
@@ -68,8 +70,10 @@ def test_kafka_refuses_only_the_message_that_is_over_its_topics_limit(outbox, br
 
 @on("kafka")
 def test_an_option_that_the_client_does_not_know_is_named(outbox, broker):
-    outbox.subscribe(**broker.plain, name="s", options={"lingering.ms": 5})
-    assert "lingering.ms" in outbox.admin.subscriptions.test("s")["error"]
+    with pytest.raises(InvalidInput, match=r"has no option 'lingering\.ms'"):
+        outbox.subscribe(**broker.plain, name="s", options={"lingering.ms": 5})
+    outbox.subscribe(**broker.plain, name="s", options={"linger.ms": 5})
+    assert [row["name"] for row in outbox.admin.subscriptions.list()] == ["s"]
 
 
 @on("rabbitmq")
