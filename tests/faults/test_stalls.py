@@ -1,14 +1,16 @@
 """A database that is there but does not do as asked: no backend is left behind, and it is named."""
 
 import asyncio
+import re
 import signal
 
 import psycopg
 import pytest
 
+from outbox_relay.db.deadlines import Deadline
 from outbox_relay.relay.database import Database
 from tests.admin.test_doctor import problems
-from tests.support.outbox import ROOT, wait_until
+from tests.support.outbox import ROOT, data_of, wait_until
 
 WAITING = "pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
 
@@ -25,6 +27,53 @@ def hang_replication(outbox):
     outbox.db.execute("alter system set synchronous_standby_names = 'absent'")
     outbox.db.execute("select pg_reload_conf()")
     wait_until(lambda: outbox.value("show synchronous_standby_names"))
+
+
+def most_connections_in_the_manual():
+    manual = (ROOT / "docs/operations.md").read_text()
+    word = re.search(r"one core, \w+ to (\w+) connections", manual)[1]
+    return {"eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12}[word]
+
+
+@pytest.mark.parametrize("stall", ["Lock", "SyncRep"])
+def test_a_stalled_relay_has_no_more_backends_than_the_manual_says(
+    request, receiver, monkeypatch, stall
+):
+    outbox = request.getfixturevalue("outbox" if stall == "Lock" else "own_server")
+    most, stalled, before = most_connections_in_the_manual(), set(), set()
+
+    def more_have_stalled_than_it_may_have():
+        nonlocal before
+        outbox.emit()
+        backends = dict(
+            outbox.rows(
+                "select pid, %s in (wait_event_type, wait_event) from pg_stat_activity "
+                "where datname = current_database() and application_name = 'stalled'",
+                stall,
+            )
+        )
+        # One that is exiting can overlap with its successor, so each counts from its second sight.
+        assert len(before & backends.keys()) <= most
+        before = set(backends)
+        stalled.update(pid for pid, is_waiting in backends.items() if is_waiting)
+        return len(stalled) > most + 1
+
+    outbox.subscribe()
+    outbox.start(database_url=f"{outbox.url}?application_name=stalled", tick="100ms")
+    with monkeypatch.context() as patch, outbox.connect() as holder:
+        patch.setattr("outbox_relay.db.pool.Deadline", lambda conn, _: Deadline(conn, 0.15))
+        if stall == "Lock":
+            holder.execute("lock outbox.pending")
+        else:
+            hang_replication(outbox)
+        try:
+            wait_until(more_have_stalled_than_it_may_have)
+        finally:
+            if stall == "SyncRep":
+                outbox.db.execute("alter system reset synchronous_standby_names")
+                outbox.db.execute("select pg_reload_conf()")
+    outbox.emit("afterwards")
+    wait_until(lambda: "afterwards" in data_of(receiver.requests))
 
 
 @pytest.mark.parametrize("pooled", [False, True])
