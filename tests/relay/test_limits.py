@@ -77,19 +77,26 @@ def test_the_total_is_bounded_over_hosts(outbox, receiver):
     assert crowd.most == 4
 
 
-@pytest.mark.parametrize(("hanging", "same_host"), [(1, True), (20, True), (20, False)])
+@pytest.mark.parametrize(("hanging", "same_host"), [(1, True), (40, True), (20, False)])
 def test_hanging_endpoints_delay_only_themselves(outbox, receiver, hanging, same_host):
-    gate = Gate()
-    receiver.respond = lambda request: gate(request) if request.path == "/hang" else 200
+    gate, hung = Gate(), set()
+
+    def respond(request):
+        if request.path == "/healthy":
+            return 200
+        hung.add(request.json["type"])
+        return gate(request)
+
+    receiver.respond = respond
     for number in range(hanging):
-        server = receiver if same_host else outbox.enter_context(RecordingReceiver(gate))
+        server = receiver if same_host else outbox.enter_context(RecordingReceiver(respond))
         outbox.subscribe(f"{server.url}/hang", event_types=f"stuck.{number}")
     outbox.subscribe("/healthy", event_types="fine")
     outbox.start(total_timeout="5m")
     try:
         for number in range(hanging):
             outbox.emit_many(range(100), f"stuck.{number}")
-            outbox.wait_until_routed()
+            wait_until(lambda n=number: f"stuck.{n}" in hung)
         outbox.emit_many(range(200), "fine")
         wait_until(lambda: outbox.count("outbox.attempts") == 200)
     finally:

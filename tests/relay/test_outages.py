@@ -1,4 +1,3 @@
-import asyncio
 import time
 from collections import defaultdict
 from email.utils import formatdate
@@ -7,7 +6,8 @@ import pytest
 from aiohttp import web
 
 from outbox_relay.relay.settling.policy import retry_delay
-from tests.support.outbox import Gate, data_of, wait_until
+from outbox_relay.testing.postgres import free_port
+from tests.support.outbox import Gate, data_of, hang, wait_until
 
 
 def test_retries_end_in_a_dead_letter_with_their_history(outbox, receiver):
@@ -279,16 +279,34 @@ def test_a_bad_head_of_the_only_key_ends_as_a_dead_letter(outbox, receiver):
 
 
 def test_a_success_right_after_many_failures_does_not_stall_the_subscription(outbox, receiver):
-    def respond(request):
-        first = request.headers["webhook-attempt"] == "1"
-        if request.json["data"] == "slow success":
-            return asyncio.sleep(0.005, 200)
-        return 500 if first and request.json["data"] == "fails" else 200
-
-    receiver.respond = respond
+    """The failure stops the relay's sending, and Postgres hears only that the success ended it."""
+    gates = {name: Gate() for name in ("holds up settling", "fails", "succeeds")}
+    receiver.respond = lambda request: gates[request.json["data"]](request)
     outbox.subscribe()
-    outbox.start(failure_threshold=1)
-    for _ in range(5):
-        outbox.emit_many(["slow success", "fails"])
-        outbox.wait_until_idle()
-    assert outbox.count("outbox.deliveries where status = 'delivered'") == 10
+    outbox.emit_many(gates, key=str)
+    unsettled = outbox.start(failure_threshold=1)._supervisor._engine._outcomes
+    receiver.wait_for(3)
+    receiver.respond = 200
+    with outbox.connect() as holder:
+        holder.execute("select outbox.lock_lanes(exclusive => true)")
+        gates["holds up settling"].open()
+        outbox.wait_until_blocked()
+        gates["fails"].open(500)
+        wait_until(lambda: unsettled.count == 2)
+        gates["succeeds"].open()
+        wait_until(lambda: unsettled.count == 3)
+    outbox.wait_until_idle()
+    assert data_of(receiver.requests)[3:] == ["fails"]
+
+
+def test_status_says_why_each_circuit_is_open(outbox, receiver):
+    receiver.respond = lambda request: hang(request) if request.path == "/hangs" else 503
+    outbox.subscribe(f"http://127.0.0.1:{free_port()}", name="refuses")
+    outbox.subscribe("/hangs", name="hangs", timeout="50ms")
+    outbox.subscribe(name="is-down")
+    outbox.emit()
+    with outbox.running(failure_threshold=1):
+        wait_until(lambda: outbox.count("outbox.subscriptions where probe_at is not null") == 3)
+        lines = outbox.ok("status").splitlines()
+    for name, why in (("refuses", "connection refused"), ("hangs", "time-out"), ("is-down", "503")):
+        assert [line for line in lines if name in line and why in line], lines

@@ -52,10 +52,20 @@ def test_events_that_waited_for_a_removed_subscription_are_kept_from_its_removal
 
 
 def test_a_running_relay_prunes_in_slices(outbox):
+    outbox.db.execute(
+        "create table pruned (transaction xid8, events bigint); "
+        "create function note() returns trigger language plpgsql as $$ begin insert into "
+        "public.pruned select pg_current_xact_id(), count(*) from gone; return null; end $$; "
+        "create trigger note after delete on outbox.events referencing old table as gone "
+        "execute function note()"
+    )
     outbox.subscribe(batch_size=100)
-    outbox.emit_many(range(3500))
-    outbox.start(retention="100ms")
+    outbox.emit_many(range(2500))
+    outbox.deliver()  # so that one transaction could take them all
+    outbox.start(retention="1ms")
     wait_until(lambda: not outbox.count("outbox.events"))
+    slices = [n for (n,) in outbox.rows("select sum(events) from pruned group by transaction")]
+    assert (sum(slices), max(slices)) == (2500, 1000)
 
 
 def test_pruning_spares_what_a_backfill_has_yet_to_reach(outbox, receiver):
@@ -76,10 +86,14 @@ def racing(outbox):
     with ThreadPoolExecutor() as threads, outbox.connect() as holder:
         holder.execute("select outbox.lock_routing()")
         results = []
+        in_line = (
+            "pg_locks waiting join pg_locks held using (locktype, database, classid, objid) "
+            f"where held.pid = {holder.info.backend_pid} and not waiting.granted"
+        )
 
         def line_up(work):
             results.append(threads.submit(work))
-            outbox.wait_until_blocked(len(results))
+            wait_until(lambda: outbox.count(in_line) == len(results))
             return results[-1]
 
         yield line_up

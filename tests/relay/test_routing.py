@@ -9,7 +9,8 @@ from psycopg.types.json import Json
 
 from outbox_relay import NewEvent, emit_in_tx, emit_many_in_tx
 from outbox_relay.db.queries import load_queries
-from tests.support.outbox import data_of, wait_until
+from outbox_relay.relay.claiming.sweeper import Sweeper
+from tests.support.outbox import Gate, data_of, wait_until
 
 ODD_PAYLOADS = [
     b'{"b":1, "a":2, "b":3}', b"[]", b"1e2", b"123456789012345678901234567890", b" null\n",
@@ -91,20 +92,29 @@ def test_a_wide_fan_out_is_routed_whole_and_in_order(outbox):
     ) == [(1, 400)]
 
 
-def test_a_late_commit_is_delivered_and_keeps_its_key_in_order(outbox, receiver):
+def test_a_late_commit_is_delivered_and_keeps_its_key_in_order(outbox, receiver, monkeypatch):
+    advance_horizon, floors = Sweeper._advance_horizon, []
+
+    async def note_floor(sweeper):
+        await advance_horizon(sweeper)
+        floors.append(sweeper.route_from)
+
+    monkeypatch.setattr(Sweeper, "_advance_horizon", note_floor)
     outbox.subscribe()
-    outbox.start(tick="20ms")  # so that the routing floor has every chance to rise too far
+    outbox.start(tick="20ms")
     late, doomed = outbox.connect(), outbox.connect()
     emit_in_tx(late, "a", "late", key="k")
     emit_in_tx(doomed, "a", "rolled back")
-    for count in range(1, 31):
-        outbox.emit(count)
-        outbox.wait_until_idle()
+    outbox.emit("overtakes")
+    outbox.wait_until_idle()
+    floors.clear()
+    wait_until(lambda: len(floors) >= 4)  # it takes two sweeps to raise the floor
+    assert max(floors) <= 1
     doomed.rollback()
     late.commit()
     outbox.emit("after", key="k")
     outbox.wait_until_idle()
-    assert data_of(receiver.requests) == [*range(1, 31), "late", "after"]
+    assert data_of(receiver.requests) == ["overtakes", "late", "after"]
 
 
 def test_the_routing_floor_waits_for_writers(outbox):
@@ -211,13 +221,16 @@ def test_a_paused_subscription_queues_and_holds_up_nobody(outbox, receiver):
     "change", ["update outbox.subscriptions set active = true", "delete from outbox.subscriptions"]
 )
 def test_an_operators_open_transaction_holds_up_no_other_subscription(outbox, receiver, change):
-    receiver.respond = lambda request: 500 if request.path == "/locked" else 200
+    gate = Gate()
+    receiver.respond = lambda request: gate(request) if request.path == "/locked" else 200
     outbox.subscribe("/locked", name="locked")
     outbox.subscribe("/other")
     outbox.emit_many(range(20))
     outbox.start()
-    receiver.wait_for(25)
+    receiver.wait_for(21)
     outbox.connect().execute(f"{change} where name = 'locked'")
+    gate.open(500)  # so the relay has failures to count in the locked row
+    wait_until(lambda: outbox.count("outbox.attempts where status = 500"))
     outbox.emit_many(range(30), key=lambda _: "k")
     wait_until(lambda: outbox.count("outbox.deliveries where status = 'delivered'") == 50)
 

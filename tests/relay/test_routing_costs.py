@@ -7,7 +7,7 @@ import pytest
 from psycopg.types.json import Json
 
 from tests.relay.test_plans import Turn
-from tests.support.outbox import data_of
+from tests.support.outbox import data_of, wait_until
 
 BURST = 12_000
 
@@ -236,7 +236,12 @@ def test_a_relay_routes_as_soon_as_the_lock_is_free(outbox, receiver):
     holder = outbox.connect()
     holder.execute("select outbox.lock_routing()")
     outbox.emit("unrouted")
-    holder.execute("select pg_sleep(0.3)")  # longer than a quiet relay stays awake
+    polls = set()
+    locked_out = "select query_start from pg_stat_activity where %s = any(pg_blocking_pids(pid))"
+    # More than a relay makes before it sleeps, if it takes them for quiet ones.
+    wait_until(
+        lambda: polls.update(outbox.rows(locked_out, holder.info.backend_pid)) or len(polls) >= 10
+    )
     holder.rollback()
     assert data_of(receiver.wait_for(2)) == ["routed", "unrouted"]
 

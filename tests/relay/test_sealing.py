@@ -35,11 +35,16 @@ def test_a_row_that_is_locked_or_refused_holds_up_no_other(outbox):
 
 def test_delivery_does_not_wait_for_sealing(outbox, receiver):
     insert_plain(outbox, 1)
-    outbox.emit(type="type.1")
     outbox.db.execute(
         "create or replace function outbox.store_sealed(rows jsonb) returns integer "
-        "language sql as 'select 0 from pg_sleep(60)'"
+        "language sql as 'select 0 from pg_advisory_xact_lock(7)'"
     )
-    outbox.spawn(ready=False)
-    verify(receiver.wait_for(1, timeout=9)[0].body, receiver.requests[0].headers, "plain")
-    assert outbox.count(PLAIN) == 1
+    blocked = "select pid from pg_stat_activity where %s = any(pg_blocking_pids(pid))"
+    with outbox.connect() as holder:
+        holder.execute("select pg_advisory_xact_lock(7)")
+        outbox.spawn(ready=False)
+        sealer = wait_until(lambda: outbox.rows(blocked, holder.info.backend_pid))
+        outbox.emit(type="type.1")
+        (request,) = receiver.wait_for(1)
+        assert outbox.rows(blocked, holder.info.backend_pid) == sealer
+    verify(request.body, request.headers, "plain")
