@@ -35,16 +35,20 @@ def test_the_relay_outlives_a_restart_and_health_says_so(own_server, receiver, m
 
 def test_a_crash_that_forgets_a_lease_does_not_let_two_replicas_hold_it(own_server, receiver):
     outbox = own_server
-    outbox.db.execute("alter system set wal_writer_delay = '10s'")
-    outbox.db.execute("select pg_reload_conf()")
     receiver.respond = hang
     outbox.subscribe()
-    for _ in range(2):
-        outbox.spawn(lease="4s", tick="100ms")
+    relays = [outbox.spawn(lease="4s", tick="100ms") for _ in range(2)]
     outbox.emit()
     receiver.wait_for(1)
+    for relay in relays:
+        relay.send_signal(signal.SIGSTOP)
     outbox.server.stop("immediate")
     outbox.server.start()
+    outbox.db = outbox.connect(autocommit=True)
+    # Any other commit can take the claim to disk, so the crash alone may not have lost it.
+    outbox.db.execute("update outbox.pending set lease = null, lease_until = null")
+    for relay in relays:
+        relay.send_signal(signal.SIGCONT)
     first, second = receiver.wait_for(2)
     assert second.received_at - first.received_at > 3.6
 

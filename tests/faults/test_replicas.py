@@ -1,4 +1,3 @@
-import asyncio
 import os
 import signal
 from collections import Counter
@@ -7,7 +6,7 @@ import pytest
 from psycopg.types.json import Json
 
 from outbox_relay.testing.postgres import free_port
-from tests.support.outbox import Gate, hang, http, wait_until
+from tests.support.outbox import Gate, data_of, hang, http, wait_until
 from tests.support.sockets import raw_server, read_request
 
 
@@ -85,13 +84,21 @@ def test_a_stale_settle_leaves_the_new_holder_alone(outbox, receiver):
 
 
 def test_a_receiver_slower_than_the_lease_gets_no_second_request(outbox, receiver):
-    receiver.respond = lambda _: asyncio.sleep(7, 200)
-    outbox.subscribe()
+    receiver.respond = gate = Gate()
+    outbox.subscribe(timeout="1m")
     for _ in range(2):
         outbox.spawn(lease="3s", tick="100ms")
-    outbox.emit()
+    outbox.emit("slow")
+    receiver.wait_for(1)
+    receiver.respond = 200
+    first_end = outbox.value("select lease_until from outbox.pending")
+    renewed_since = "select lease_until - interval '3s' > %s from outbox.pending"
+    wait_until(lambda: outbox.value(renewed_since, first_end))
+    outbox.emit("proof of a claim")
+    receiver.wait_for(2)
+    gate.open()
     outbox.wait_until_idle()
-    assert len(receiver.requests) == 1
+    assert data_of(receiver.requests) == ["slow", "proof of a claim"]
 
 
 def test_sigterm_settles_what_is_in_flight_and_releases_the_rest(outbox, receiver):
@@ -143,14 +150,12 @@ def test_a_url_changed_mid_flight_gets_the_later_attempts(outbox, receiver):
     outbox.emit_many(range(5))
     outbox.start(max_concurrent_per_host=1, tick="1h")
     receiver.wait_for(1)
-    outbox.db.execute("update outbox.subscriptions set url = replace(url, 'old', 'new')")
-    changed = outbox.value("select clock_timestamp()")
-    wait_until(
-        lambda: (
-            outbox.count(f"outbox.pending where lease_until < '{changed}'::timestamptz + '10s'")
-            <= 1
-        )
+    claimed = (
+        f"outbox.pending where lease = {outbox.value('select min(lease) from outbox.pending')}"
     )
+    assert outbox.count(claimed) == 5
+    outbox.db.execute("update outbox.subscriptions set url = replace(url, 'old', 'new')")
+    wait_until(lambda: outbox.count(claimed) == 1)
     receiver.respond = 200
     gate.open(500)
     outbox.wait_until_idle()
