@@ -7,7 +7,7 @@ from aiohttp import web
 from outbox_relay.destinations.webhook.addresses import refusal
 from outbox_relay.settings import Settings
 from outbox_relay.testing.postgres import free_port
-from tests.support.outbox import hang
+from tests.support.outbox import hang, wait_until
 from tests.support.sockets import raw_server, read_request
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -77,10 +77,11 @@ def test_a_handshake_that_never_ends_meets_the_connect_timeout(outbox):
 
 
 def test_silent_name_servers_delay_only_their_own_hosts(outbox, receiver, monkeypatch):
-    real, answered = socket.getaddrinfo, threading.Event()
+    real, answered, silent = socket.getaddrinfo, threading.Event(), set()
 
     def look_up(host, *arguments, **options):
         if host.endswith(".silent.test"):
+            silent.add(host)
             answered.wait()
             raise socket.gaierror
         return real("127.0.0.1", *arguments, **options)
@@ -93,6 +94,7 @@ def test_silent_name_servers_delay_only_their_own_hosts(outbox, receiver, monkey
         try:
             outbox.emit(type="stuck")
             outbox.wait_until_idle()
+            wait_until(lambda: len(silent) == 40)
             outbox.emit(type="fine")
             assert receiver.wait_for(1)[0].json["type"] == "fine"
         finally:

@@ -111,14 +111,18 @@ async def test_an_answer_that_nobody_asked_for_is_not_given_to_the_next_request(
 
 
 async def test_the_late_end_of_one_answer_does_not_fail_the_next_request(post):
+    reused = threading.Event()
+
     def handle(conn):
         read_request(conn)
         conn.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
         read_request(conn)
+        reused.set()
         conn.sendall(b"the body of the first" + EMPTY_OK)
 
     with raw_server(handle) as port:
         assert [(await post(port)).error for _ in range(2)] == [None, None]
+    assert reused.is_set()
 
 
 @pytest.mark.parametrize(
@@ -136,6 +140,15 @@ async def test_a_tidy_answer_keeps_its_connection(post, answer):
         for _ in range(3):
             await post(port)
     assert seen == seen[:1] * 3
+
+
+async def test_a_busy_connection_is_replaced_within_a_minute(post, monkeypatch):
+    seen = []
+    monkeypatch.setattr(connection, "monotonic", lambda: len(seen))  # a request takes a second
+    with raw_server(always(EMPTY_OK, seen)) as port:
+        for _ in range(61):
+            await post(port)
+    assert seen[0] == seen[30] != seen[60]
 
 
 async def test_steady_traffic_follows_a_name_to_its_new_address(post, monkeypatch):

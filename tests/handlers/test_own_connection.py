@@ -205,12 +205,14 @@ async def test_cancelling_run_finishes_the_work_in_hand(outbox, effects):
 
     async def linger(*_):
         entered.set()
-        await asyncio.sleep(0.3)
+        await asyncio.to_thread(wait_until, lambda: not relay.report().ready)
 
     outbox.subscribe("handler:work")
     outbox.emit(1)
-    running = asyncio.create_task(relay_that(linger).with_settings(**outbox.settings).run())
+    relay = relay_that(linger).with_settings(**outbox.settings)
+    running = asyncio.create_task(relay.run())
     await entered.wait()
+    assert relay.report().ready
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running

@@ -1,6 +1,7 @@
 """Exactly once, on every kind of transaction."""
 
 import asyncio
+import sys
 import threading
 import time
 from contextvars import ContextVar
@@ -58,6 +59,18 @@ def test_a_thread_that_outlives_its_turn_cannot_commit_later(outbox, effects, na
     outbox.wait_until_idle()
     assert effects() == ["call 2", "call 3"]
     assert attempts(outbox) == ["HANDLER_TIMEOUT"] * (outlives == "time-out") + [None, None]
+
+
+@pytest.mark.parametrize("name", ["conn", "session-psycopg", "async-session-psycopg"])
+def test_a_handler_that_exits_the_program_only_spends_an_attempt(outbox, effects, name):
+    async def exit_once(tx, event):
+        await tx.store(event.attempt)
+        if event.attempt == 1:
+            sys.exit(2)
+
+    outbox.emit()
+    outbox.deliver(Kind(name, outbox).relay(exit_once))
+    assert (effects(), attempts(outbox)) == (["2"], ["HANDLER_ERROR", None])
 
 
 def test_a_stolen_lease_fails_the_commit(outbox, kind, effects):
