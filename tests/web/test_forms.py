@@ -23,6 +23,14 @@ def wrong_field(page):
     return page.locator("[aria-invalid]").get_attribute("name")
 
 
+def click_twice(page, name):
+    """Returns once the form has been sent twice. The caller keeps the first from being answered."""
+    click = "button => { button.click(); setTimeout(() => button.click(), 300) }"
+    with page.expect_request(lambda request: request.method == "POST") as first:
+        page.get_by_role("button", name=name).evaluate(click)
+    page.wait_for_event("request", lambda request: request is not first.value)
+
+
 def test_errors_stand_beside_their_fields_in_the_forms_words(outbox, receiver, page):
     outbox.subscribe(name="taken")
     page.goto("/subscriptions/new")
@@ -147,10 +155,7 @@ def test_a_double_click_acts_once_and_still_shows_its_answer(outbox, receiver, p
     fill(page, url=receiver.url)
     with outbox.connect() as slow:
         slow.execute("lock table outbox.subscriptions in share mode")
-        click = "button => { button.click(); setTimeout(() => button.click(), 300) }"
-        with page.expect_request(lambda request: request.method == "POST") as first:
-            page.get_by_role("button", name="Create subscription").evaluate(click)
-        page.wait_for_event("request", lambda request: request is not first.value)
+        click_twice(page, "Create subscription")
     secret = page.locator(".secret code").inner_text()
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     press(page, "Copy")
@@ -159,9 +164,7 @@ def test_a_double_click_acts_once_and_still_shows_its_answer(outbox, receiver, p
     assert outbox.count("outbox.subscriptions") == 1
 
     receiver.respond = gate = Gate()
-    with page.expect_request(lambda request: request.method == "POST") as first:
-        page.get_by_role("button", name="Send a test event").evaluate(click)
-    page.wait_for_event("request", lambda request: request is not first.value)
+    click_twice(page, "Send a test event")
     gate.open()
     says(page, "delivered")
     (request,) = receiver.requests

@@ -6,8 +6,10 @@ from aiohttp import web
 from playwright.sync_api import expect
 
 from outbox_relay import Relay
+from outbox_relay.relay.maintenance import heartbeat
 from tests.support.browser import fill, follow, needs_browser, press, says, shows
 from tests.support.outbox import data_of, wait_until
+from tests.web.test_forms import click_twice
 
 pytestmark = needs_browser("incidents")
 
@@ -45,7 +47,10 @@ def test_ticks_follow_their_rows_through_back(outbox, page):
 
     page.get_by_label("Select all on this page").check()
     press(page, "Replay selected")
-    page.get_by_role("button", name="Replay 5 dead letters").dblclick()
+    with outbox.connect() as slow:
+        slow.execute("select outbox.lock_routing()")
+        click_twice(page, "Replay 5 dead letters")
+        outbox.wait_until_blocked()
     says(page, "Replayed 5 dead letters.")
     page.go_back()
     shows(page, "nothing to replay")
@@ -103,12 +108,42 @@ def test_pages_show_the_true_state_as_it_changes(outbox, receiver, page):
     overview.close()
     shows(page, "back soon")
 
+    link = page.locator("#live a:visible").first.element_handle()
+    link.focus()
     receiver.respond = 410
     outbox.admin.subscriptions.retry("s")
     expect(page.get_by_role("heading", level=1)).to_contain_text("disabled")
+    assert link.evaluate("link => link === document.activeElement")
     receiver.respond = 200
     press(page, "Resume")
     wait_until(lambda: outbox.count("outbox.deliveries where status = 'delivered'") == 2)
+
+
+def test_the_overview_gives_the_rate_that_a_relay_has_measured(outbox, page, monkeypatch):
+    seconds = 0
+    monkeypatch.setattr(heartbeat, "monotonic", lambda: seconds)
+    monkeypatch.setattr(heartbeat, "_SECONDS", 0.05)
+    outbox.subscribe()
+    outbox.start()
+    outbox.emit_many(range(100))
+    outbox.wait_until_idle()
+    seconds = 5
+    wait_until(lambda: outbox.count("outbox.relays where delivered_per_second = 20"))
+    page.reload()
+    expect(page.locator(".tiles .card", has_text="Delivered").locator("b")).to_have_text("20.0/s")
+
+
+def test_a_phone_shows_what_is_needed_to_judge_a_dead_letter(outbox, page):
+    outbox.subscribe(name="shop", max_attempts=1)
+    bury(outbox, [7])
+    outbox.db.execute("update outbox.dead set created_at = now() - interval '47 hours'")
+    page.set_viewport_size({"width": 360, "height": 800})
+    follow(page, "Dead letters")
+    row = page.locator("tbody tr")
+    for words in ("shop", "k7", "HTTP 500", "1d 23h ago"):
+        expect(row.get_by_text(words)).to_be_in_viewport(ratio=1)
+    box = row.get_by_role("checkbox").bounding_box()
+    assert min(box["width"], box["height"]) >= 24
 
 
 def test_an_update_keeps_scroll_focus_and_selection(outbox, page):
