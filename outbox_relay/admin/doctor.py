@@ -63,6 +63,7 @@ def _installation(access: Access, session: Session, long_transaction: timedelta)
         "relays": _briefly(session, _relays(session)),
         "queue": _briefly(session, _queue(session)),
         "event types": _briefly(session, _event_types(session)),
+        "pause": _briefly(session, _pause(session)),
         "abandoned": _briefly(session, _abandoned(access, session)),
         "vacuum": list(_vacuum(session, long_transaction)),
         "notify queue": list(_notify_queue(session)),
@@ -116,6 +117,14 @@ def _event_types(session: Session) -> Problems:
             "the upgrade published *, so tenants can see and subscribe to every type",
             "publish what they need with `outbox-relay event-type publish`, then unpublish '*'; "
             "or publish '*' yourself to keep it",
+        )
+
+
+def _pause(session: Session) -> Problems:
+    if count := session.row(_SQL["paused_with_all"])["count"]:
+        yield (
+            f"a pause of all subscriptions still holds {count:,}, so new ones start paused too",
+            "resume them all when you are ready",
         )
 
 

@@ -89,7 +89,7 @@ class Delivery(TypedDict):
 
 class Event(TypedDict):
     id: UUID
-    seq: int
+    seq: NotRequired[int]  # the portal's API leaves it out
     type: str
     key: str | None
     tenant: str | None
@@ -120,7 +120,7 @@ class LoggedDelivery(TypedDict):
     error_code: str | None
     next_attempt_at: datetime | None
     at: datetime  # when it ended; or, while it is pending, when its event was emitted
-    cursor: str
+    cursor: NotRequired[str]  # the portal's API leaves it out
 
 
 class SentRequest(TypedDict):

@@ -49,6 +49,7 @@ class Subscriptions:
             _check_options(session, row)
             with self._writing(session):
                 self._check_allowance(session, row)
+                row = self._complete_new(session, row)
                 sealed = self._seal(session, row, {**NOTHING_STORED, "id": row["id"]})
                 added = session.row(with_columns(_SQL["insert"], sealed), row=Jsonb(sealed))
             return _result(session, added["number"], row["secret"])
@@ -213,13 +214,17 @@ class Subscriptions:
             if (pending or row["dead_letters"]) and not force:
                 lost = f"{pending} pending deliveries and {row['dead_letters']} dead letters"
                 raise NeedsConsent(f"this would discard {lost}", "force", "go ahead")
-            session.rows(_SQL["delete"], number=number)
+            with self._writing(session):
+                session.rows(_SQL["delete"], number=number)
             return row
 
-    # A tenant's view overrides these five.
+    # A tenant's view overrides these.
 
     def _check_allowance(self, session: Session, row: Row) -> None:
-        """Before a row is written. A new one has an `id`."""
+        """Before a row is written."""
+
+    def _complete_new(self, session: Session, row: Row) -> Row:
+        return row
 
     def _check_not_held(self, found: Row) -> None:
         """Before what would get round an operator's pause."""

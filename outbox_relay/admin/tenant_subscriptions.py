@@ -1,5 +1,6 @@
 """A tenant's operations on subscriptions. The queries confine it to its own."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,11 +13,11 @@ from outbox_relay.admin.subscriptions import Subscriptions
 from outbox_relay.db.queries import load_queries
 from outbox_relay.errors import InvalidInput
 from outbox_relay.subscriptions.keeping import NOTHING_STORED, origin
-from outbox_relay.subscriptions.model import FIELDS, NewSettings
+from outbox_relay.subscriptions.model import FIELDS, SELF_SERVICE_CEILING, NewSettings
 from outbox_relay.subscriptions.reading import read_settings
 from outbox_relay.values.times import parse_duration
 
-_SQL = load_queries("subscriptions")
+_SQL, _OF_TENANTS = load_queries("subscriptions"), load_queries("tenants")
 _LONGEST_TIMEOUT = timedelta(minutes=1)  # a request that hangs holds a slot that all tenants share
 # The secret stays, since requests are only signed with it.
 _CREDENTIALS = [
@@ -62,13 +63,29 @@ class TenantSubscriptions(Subscriptions):
         return super()._complete_change(change, found)
 
     def _check_allowance(self, session: Session, row: Row) -> None:
-        if "id" in row:
-            session.rows(load_queries("tenants")["lock_endpoints"])
-            most = self._access.settings.endpoints_per_tenant
-            if session.row(_SQL["count"], **EVERY_SUBSCRIPTION)["count"] >= most:
-                raise InvalidInput(f"a tenant cannot have more than {most} subscriptions")
         if row.get("starting_seq") is not None:
             session.spend("backfills")
+
+    def _complete_new(self, session: Session, row: Row) -> Row:
+        """It gets the operator's limits of the others, or adding it would be a way round them."""
+        settings = self._access.settings
+        session.rows(_OF_TENANTS["lock_endpoints"])
+        most = settings.endpoints_per_tenant
+        if session.row(_SQL["count"], **EVERY_SUBSCRIPTION)["count"] >= most:
+            raise InvalidInput(f"a tenant cannot have more than {most} subscriptions")
+        usual = {
+            "timeout": settings.total_timeout.total_seconds(),
+            "max_attempts": settings.max_attempts,
+            "max_in_flight": SELF_SERVICE_CEILING,
+        }
+        limits = {
+            name: int(amount) if amount.is_integer() else amount
+            for name, amount in map(dict.values, session.rows(_OF_TENANTS["take_over_limits"]))
+            if amount < usual.get(name, math.inf)  # more than usual was a favour to that one alone
+        }
+        inherited = {name: amount for name, amount in limits.items() if row.get(name) is None}
+        pause = {"active": False} if "active" in limits else {}
+        return row | inherited | pause | {"operator_limits": limits}
 
     @contextmanager
     def _writing(self, session: Session) -> Iterator[None]:

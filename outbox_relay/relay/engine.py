@@ -115,7 +115,7 @@ class Engine:
     async def serve(self, drain: bool) -> None:
         """With `drain`, it stops by itself once nothing is due."""
         async with self._tasks.group:
-            polling = self._tasks.keep_trying(self._poll_loop.run)
+            polling = self._tasks.keep_trying(self._poll)
             for loop in (
                 self._settler.run,
                 self._sweeper.run,
@@ -149,6 +149,10 @@ class Engine:
             listening=self._listener.listening,
             stuck=is_running and silence > _STUCK_SECONDS + self._settings.tick.total_seconds(),
         )
+
+    async def _poll(self) -> None:
+        await self._heartbeat.is_recorded.wait()  # or `sanitize` could miss a relay that is sending
+        await self._poll_loop.run()
 
     def _look_around(self) -> None:
         self._sweeper.ask()

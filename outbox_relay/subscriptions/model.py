@@ -33,6 +33,7 @@ class OAuth2(TypedDict, total=False):
     audience: str
 
 
+SELF_SERVICE_CEILING = 64  # requests at once, unless an operator sets `max_in_flight`
 HIDDEN = "***"  # stands for a sealed value, which is kept when this is given back
 WEBHOOKS, BROKERS = ("webhook",), ("kafka", "rabbitmq", "nats", "redis", "sqs")
 SENT, ALL_KINDS = WEBHOOKS + BROKERS, (*WEBHOOKS, "handler", *BROKERS)

@@ -7,10 +7,10 @@ from fastapi.security import HTTPBearer
 
 from outbox_relay.admin import records
 from outbox_relay.web import requests as given
-from outbox_relay.web.requests import fetch_page, fetch_subscriptions, keywords
+from outbox_relay.web.paging import fetch_page, fetch_subscriptions
+from outbox_relay.web.requests import keywords
 from outbox_relay.web.responses import (
     Count,
-    DeliveryPage,
     Error,
     Json,
     JsonRoute,
@@ -79,9 +79,11 @@ def status(admin: TheAdmin, query: Annotated[given.StatusQuery, Query()]) -> Jso
 
 
 @router.get("/subscriptions", name="subscriptions.list", response_model=SubscriptionPage)
-def list_subscriptions(admin: TheAdmin, query: Annotated[given.SubscriptionQuery, Query()]) -> Json:
+def list_subscriptions(
+    request: Request, admin: TheAdmin, query: Annotated[given.SubscriptionQuery, Query()]
+) -> Json:
     """Oldest first."""
-    return Json(fetch_subscriptions(admin.subscriptions, **keywords(query)))
+    return Json(fetch_subscriptions(request, admin.subscriptions, **keywords(query)))
 
 
 @router.get(_ONE, name="subscriptions.show", response_model=Subscription)
@@ -133,9 +135,11 @@ async def test(request: Request, admin: TheAdmin, id: str) -> Json:
 
 
 @router.get("/events", name="events.search", response_model=Page[records.Event])
-def search_events(admin: TheAdmin, query: Annotated[given.EventQuery, Query()]) -> Json:
+def search_events(
+    request: Request, admin: TheAdmin, query: Annotated[given.EventQuery, Query()]
+) -> Json:
     """Newest first."""
-    return Json(fetch_page(admin.events.search, "seq", **keywords(query)))
+    return Json(fetch_page(request, admin.events.search, "seq", **keywords(query)))
 
 
 @router.post("/events/replay", name="events.replay", response_model=Count)
@@ -157,9 +161,11 @@ def story(admin: TheAdmin, id: str) -> Json:
 
 
 @router.get("/dead-letters", name="dead_letters.list", response_model=Page[records.DeadLetter])
-def list_dead_letters(admin: TheAdmin, query: Annotated[given.DeadLetterQuery, Query()]) -> Json:
+def list_dead_letters(
+    request: Request, admin: TheAdmin, query: Annotated[given.DeadLetterQuery, Query()]
+) -> Json:
     """Newest first."""
-    return Json(fetch_page(admin.dead_letters.list, "id", **keywords(query)))
+    return Json(fetch_page(request, admin.dead_letters.list, "id", **keywords(query)))
 
 
 @router.post("/dead-letters/replay", name="dead_letters.replay", response_model=Count)
@@ -179,10 +185,12 @@ def show_dead_letter(admin: TheAdmin, id: str) -> Json:
     return Json(admin.dead_letters.show(id))
 
 
-@router.get("/deliveries", name="deliveries.list", response_model=DeliveryPage)
-def list_deliveries(admin: TheAdmin, query: Annotated[given.DeliveryQuery, Query()]) -> Json:
+@router.get("/deliveries", name="deliveries.list", response_model=Page[records.LoggedDelivery])
+def list_deliveries(
+    request: Request, admin: TheAdmin, query: Annotated[given.DeliveryQuery, Query()]
+) -> Json:
     """Newest event first."""
-    return Json(fetch_page(admin.deliveries.list, "cursor", **keywords(query)))
+    return Json(fetch_page(request, admin.deliveries.list, "cursor", **keywords(query)))
 
 
 @router.get(_DELIVERY, name="deliveries.show", response_model=records.DeliveryStory)

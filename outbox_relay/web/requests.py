@@ -1,6 +1,5 @@
 """What the API takes."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,44 +15,13 @@ def keywords(given: BaseModel) -> Any:
     return {k: v for k, v in given if v is not None or k in given.model_fields_set}
 
 
-def fetch_page(
-    search: Callable[..., Sequence[Any]], cursor_column: str, limit: int, **given: Any
-) -> dict[str, Any]:
-    rows = search(**given, limit=limit + 1)
-    next_cursor = rows[limit - 1][cursor_column] if len(rows) > limit else None
-    return {"items": rows[:limit], "next_cursor": next_cursor}
-
-
-def fetch_subscriptions(
-    subscriptions: Any,
-    limit: int,
-    cursor: int | None = None,
-    before: int | None = None,
-    **given: Any,
-) -> dict[str, Any]:
-    """A page that has the total, and the way back."""
-    rows = subscriptions.list(**given, cursor=cursor, before=before, limit=limit + 1)
-    is_backwards, has_more = before is not None, len(rows) > limit
-    items = rows[-limit:] if is_backwards else rows[:limit]
-    has_earlier, has_later = (has_more, True) if is_backwards else (cursor is not None, has_more)
-    return {
-        "items": items,
-        "next_cursor": items[-1]["cursor"] if items and has_later else None,
-        "previous_cursor": items[0]["cursor"] if items and has_earlier else None,
-        "total": subscriptions.count(**given),
-    }
-
-
 class Shape(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Limited(Shape):
+class Paging(Shape):
     limit: int = Field(50, ge=1, le=1000)
-
-
-class Paging(Limited):
-    cursor: int | None = Field(None, ge=0, lt=2**63, description="A page's `next_cursor`.")
+    cursor: str | None = Field(None, description="A page's `next_cursor`.")
 
 
 class Times(Shape):
@@ -66,7 +34,7 @@ class StatusQuery(Shape):
 
 
 class SubscriptionQuery(Paging):
-    before: int | None = Field(None, ge=0, lt=2**63, description="A page's `previous_cursor`.")
+    before: str | None = Field(None, description="A page's `previous_cursor`.")
     search: str | None = None
     tenant: str | None = None
     health: str | None = None
@@ -81,8 +49,7 @@ class EventQuery(Paging, Times):
     status: str | None = None
 
 
-class DeliveryQuery(Limited, Times):
-    cursor: str | None = Field(None, description="A page's `next_cursor`.")
+class DeliveryQuery(Paging, Times):
     subscription: str | None = None
     status: str | None = Field(None, description="Or `retrying`: pending, and has failed.")
     type: str | None = None

@@ -12,6 +12,8 @@ from pydantic import BaseModel, create_model
 from outbox_relay.admin import records
 from outbox_relay.subscriptions import model
 from outbox_relay.values.jsonable import from_json, to_json
+from outbox_relay.web.paging import without_numbers
+from outbox_relay.web.site import site_of
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ class Json(JSONResponse):
     """The same JSON as the commands print."""
 
     def render(self, content: Any) -> bytes:
+        self.content = content
         return to_json(content).encode()
 
 
@@ -42,21 +45,19 @@ class JsonRoute(APIRoute):
 
         async def handle_as_json(request: Request) -> Response:
             headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
-            return await handle(
+            response = await handle(
                 _JsonRequest({**request.scope, "headers": headers}, request.receive)
             )
+            if site_of(request).is_portal and isinstance(response, Json):
+                return Json(without_numbers(response.content), response.status_code)
+            return response
 
         return handle_as_json
 
 
 class Page(BaseModel, Generic[T]):
     items: list[T]
-    next_cursor: int | None
-
-
-class DeliveryPage(BaseModel):
-    items: list[records.LoggedDelivery]
-    next_cursor: str | None
+    next_cursor: int | str | None
 
 
 class Token(BaseModel):
@@ -81,7 +82,7 @@ def _in_json(name: str, hint: Any) -> tuple[Any, Any]:
     }
     if variables := getattr(hint, "__parameters__", ()):
         hint = hint[tuple(forms[variable] for variable in variables)]
-    return hint, None if name == "secret" else ...
+    return hint, None if name in ("secret", "starting_seq", "cursor") else ...
 
 
 _FIELDS: Any = {
@@ -91,5 +92,5 @@ Subscription: Any = create_model("Subscription", **_FIELDS)
 
 
 class SubscriptionPage(Page[Subscription]):
-    previous_cursor: int | None
+    previous_cursor: int | str | None
     total: int

@@ -83,12 +83,10 @@ declare
     s outbox.subscriptions;
     reason text;
 begin
-    select * into s from outbox.subscriptions where number = h.subscription and (version = h.version or url = h.url)
+    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
     for no key update skip locked;
     if not found then
         return false;
-    elsif s.version <> h.version then
-        select false, 0, null into h.succeeded, h.failures, h.gone;
     end if;
     if h.succeeded then
         if s.probe_at is not null then
@@ -102,12 +100,8 @@ begin
             reason := s.consecutive_failures || ' failures in a row';
         end if;
     end if;
-    if h.hold > 0 then
-        perform outbox.ask_for_sweep() where (s.held_until > now()) is not true; -- to stop the other relays
-        s.held_until := greatest(s.held_until, now() + make_interval(secs => h.hold));
-    end if;
     update outbox.subscriptions t
-    set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
         failing_since = s.failing_since, failing_event = s.failing_event, last_error = s.last_error,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
@@ -121,11 +115,29 @@ begin
     return true;
 end $$;
 
--- Only an operator ends a Retry-After early.
-create function outbox.end_hold() returns trigger language plpgsql set search_path = pg_catalog, pg_temp as $$
+-- Always one row. Its time may have passed, or be null.
+create function outbox.hold_of(target integer) returns table (held_until timestamptz) language sql stable as $$
+    select (select until from outbox.holds where subscription = target order by until desc limit 1)
+$$;
+
+create function outbox.record_hold(target integer, wait interval) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    superseded constant tid[] := array(
+        select ctid from outbox.holds where subscription = target and until < now() + wait for update skip locked
+    );
 begin
-    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
-        new.held_until := null;
-    end if;
-    return new;
+    -- To stop the other relays.
+    perform outbox.ask_for_sweep() from outbox.hold_of(target) where (held_until > now()) is not true;
+    delete from outbox.holds where ctid = any(superseded);
+    insert into outbox.holds values (target, now() + wait);
+end $$;
+
+-- Only an operator ends a Retry-After early.
+create function outbox.end_hold() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    delete from outbox.holds where subscription = new.number and not outbox.is_tenants_change();
+    return null;
 end $$;

@@ -134,11 +134,12 @@ declare
 begin
     for want in
         select w, s.number, coalesce(s.publish_size, s.batch_size) as batch_size, s.probe_at is not null as probing,
-               outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
-               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
+               outbox.is_throttled(s.rate_limit, s.max_in_flight, held_until) as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, held_until) > 0 then s.whole end as s
         from unnest(wants) w,
-        lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
-        where w.count > 0 and s.active and s.needs <@ request.abilities and (s.held_until > now()) is not true
+        lateral (select *, s as whole from outbox.subscriptions s, outbox.hold_of(number)
+                 where number = w.subscription offset 0) s
+        where w.count > 0 and s.active and s.needs <@ request.abilities and (held_until > now()) is not true
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);

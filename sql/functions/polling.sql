@@ -20,7 +20,8 @@ begin
             case when next.due is not null then date_part('epoch', least(now() + '1 day', greatest(
                 next.due, s.probe_at, s.held_until, now(),
                 (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
-                 where t.subscription = w.subscription and t.relay <> request.relay and s.limited)
+                 where t.subscription = w.subscription and t.relay <> request.relay
+                   and outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until))
             )) - now()) end,
             -- The margin is for transactions that have chosen a due time and not yet committed.
             date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001,
@@ -28,9 +29,8 @@ begin
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, held_until, rate_limit, active and needs <@ request.abilities as served,
-                   outbox.is_throttled(rate_limit, max_in_flight, held_until) as limited
-            from outbox.subscriptions where number = w.subscription offset 0
+            select version, probe_at, held_until, rate_limit, max_in_flight, active and needs <@ request.abilities as served
+            from outbox.subscriptions, outbox.hold_of(number) where number = w.subscription offset 0
         ) s on true
         left join lateral (
             select due from outbox.pending

@@ -170,6 +170,9 @@ begin
     changed := outbox.apply_outcomes(outcomes);
     deferred := '{}';
     foreach h in array reports loop
+        if h.hold > 0 then
+            perform outbox.record_hold(h.subscription, make_interval(secs => h.hold));
+        end if;
         if outbox.record_health(h, threshold, disable_after) then
             changed := changed || h.subscription;
         else

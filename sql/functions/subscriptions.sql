@@ -52,8 +52,7 @@ create function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version,
-        last_error}';
+        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version, last_error}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
@@ -99,10 +98,26 @@ begin
     return new;
 end $$;
 
+-- While a pause of all subscriptions holds any, a new one joins it. So does one that its tenant resumes.
+create function outbox.stay_paused_with_all() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+begin
+    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change()))
+        and exists (select from outbox.subscriptions where paused_with_all)
+    then
+        new.active := false;
+        new.paused_with_all := true;
+        new.operator_limits := new.operator_limits || case when new.self_service then '{"active": 0}'::jsonb else '{}' end;
+    end if;
+    return new;
+end $$;
+
 create function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$
 begin
     insert into outbox.removals values (s.number) on conflict do nothing;
-    insert into outbox.former_subscriptions values (s.number, s.id, s.name) on conflict do nothing;
+    insert into outbox.former_subscriptions (number, id, name, tenant, operator_limits)
+    values (s.number, s.id, s.name, s.tenant, case when outbox.is_tenants_change() then nullif(s.operator_limits, '{}') end)
+    on conflict do nothing;
 end $$;
 
 create function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql

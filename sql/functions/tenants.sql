@@ -75,6 +75,10 @@ begin
         || case when cardinality(choices) > 100 then ' and ' || cardinality(choices) - 100 || ' more' else '' end;
 end $$;
 
+-- `Admin` says so while it writes a subscription for a tenant.
+create function outbox.is_tenants_change() returns boolean language sql stable
+return current_setting('outbox.for_tenant', true) is not distinct from 'on';
+
 -- Remembers a pause or a limit that an operator gives a self-service subscription, and holds its
 -- tenant to it. There is a trigger for each such column, which it names.
 create function outbox.hold_to_operators_limit() returns trigger
@@ -90,7 +94,7 @@ declare
         when 'rate_limit' then new.rate_limit::numeric
     end;
 begin
-    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
+    if not outbox.is_tenants_change() then
         if new.auto_disabled_at is not distinct from old.auto_disabled_at then -- or else a relay did it
             new.operator_limits := jsonb_strip_nulls(new.operator_limits || jsonb_build_object(setting, amount));
         end if;

@@ -98,7 +98,7 @@ select d.subscription, coalesce(s.id, former.id) as subscription_id, coalesce(s.
             when stop.reason is not null and %(scope)s::text is not null then 'sending is delayed on our side'
             when s.fault is not null then 'the subscription is stopped: ' || s.fault
             when stop.reason is not null then stop.reason
-            when s.held_until > now() then 'the endpoint has asked for a wait, with Retry-After'
+            when (select held_until > now() from outbox.hold_of(s.number)) then 'the endpoint has asked for a wait, with Retry-After'
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
             when p.due > clock_timestamp() and p.put_off then 'its destination has asked to try again later'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'

@@ -58,6 +58,9 @@ select rule, count(*), min(event_seq) as first from outbox.violations() group by
 -- name: published_by_migration
 select name from outbox.event_types where provisional;
 
+-- name: paused_with_all
+select count(*) from outbox.subscriptions where paused_with_all;
+
 -- name: abandoned
 select * from outbox.abandoned(%(retention)s);
 

@@ -92,8 +92,11 @@ with relays as (delete from outbox.relays where seen_at < now() - interval '1 ho
      allowances as (delete from outbox.allowances where (tenant, action) in (
          select tenant, action from outbox.allowances where spent_until < now() for update skip locked
      )),
+     holds as (delete from outbox.holds where (subscription, until) in (
+         select subscription, until from outbox.holds where until < now() - interval '1 hour' for update skip locked
+     )),
      former as (delete from outbox.former_subscriptions
-                where removed_at < coalesce((select created_at from outbox.events order by seq limit 1), now()))
+                where operator_limits is null and removed_at < coalesce((select created_at from outbox.events order by seq limit 1), now()))
 delete from outbox.tallies where at < now() - interval '25 hours';
 
 -- name: sign_off
@@ -109,7 +112,7 @@ select not exists (select from outbox.unrouted) and not exists (select from outb
     select from outbox.subscriptions s
     where s.active and s.needs <@ $1::text[] and s.number <> all($2::integer[])
       and (select min(due) from outbox.pending where subscription = s.number and due is not null) <= clock_timestamp()
-      and (s.held_until > clock_timestamp()) is not true
+      and (select held_until > clock_timestamp() from outbox.hold_of(s.number)) is not true
       -- Of an open circuit, only a probe that is due or under way is waited for.
       and (s.probe_at is null or s.probe_at <= clock_timestamp() or exists (
           select from outbox.pending where subscription = s.number and due is not null and lease_until > now()
@@ -125,7 +128,8 @@ select (select count(*) from outbox.pending where not held) + (select count(*) f
            (select created_at from outbox.events where seq = (select min(event_seq) from outbox.unrouted))
        ))), 0) as oldest_due_seconds,
        count(*) filter (where active and probe_at is not null) as open_circuits,
-       count(*) filter (where held_until > now()) as held,
+       (select count(distinct subscription) from outbox.holds join outbox.subscriptions on number = subscription
+        where until > now()) as held,
        count(*) filter (where auto_disabled_at is not null) as disabled,
        count(*) filter (where fault is not null) as faulty
 from outbox.subscriptions;

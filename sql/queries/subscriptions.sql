@@ -52,7 +52,8 @@ select s.id, outbox.kind(s.url) as kind, {columns}, array(select jsonb_object_ke
        array(select jsonb_object_keys(s.options)) as option_names, s.public_key,
        array(select (old ->> 'until')::timestamptz from jsonb_array_elements(s.old_secrets) old
              where (old ->> 'until')::timestamptz > now()) as old_secrets_until,
-       s.health, pace.concurrency, pace.reason as limited_by, case when s.held_until > now() then s.held_until end as held_until,
+       s.health, pace.concurrency, pace.reason as limited_by,
+       (select held_until from outbox.hold_of(s.number) where held_until > now()) as held_until,
        coalesce(queue.count, 0) as pending, coalesce(waiting.count, 0) as unrouted,
        case when queue.oldest <= now() then date_part('epoch', now() - queue.oldest) end as oldest_due_seconds,
        (select count(*) from outbox.dead where subscription = s.number and open) as dead_letters,
@@ -131,10 +132,9 @@ select number, starting_seq from outbox.subscriptions where number = %(number)s 
 
 -- name: retry
 with changed as (
-    update outbox.subscriptions
-    set probe_at = case when probe_at is not null then now() end, probes = 0,
-        held_until = case when %(scope)s::text is not null then held_until end
-    where number = %(number)s and (probe_at is not null or held_until is not null)
+    update outbox.subscriptions set probe_at = now(), probes = 0 where number = %(number)s and probe_at is not null
+), lifted as (
+    delete from outbox.holds where subscription = %(number)s and %(scope)s::text is null
 )
 select outbox.hasten_retries(%(number)s::integer), outbox.ask_for_sweep();
 

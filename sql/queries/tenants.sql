@@ -8,3 +8,18 @@ select pg_advisory_xact_lock(1869968484, hashtext(%(scope)s));
 insert into outbox.allowances as a values (%(scope)s, %(action)s, clock_timestamp() + %(gap)s)
 on conflict (tenant, action) do update set spent_until = greatest(a.spent_until, clock_timestamp()) + %(gap)s
 where a.spent_until + %(gap)s <= clock_timestamp() + interval '1 minute' returning true as allowed;
+
+-- name: take_over_limits
+-- For a new subscription: the tightest of each limit that an operator has put on the tenant's others,
+-- or on those that it has removed since it last added one. A pause counts only if it is on all.
+with removed as (
+    update outbox.former_subscriptions f set operator_limits = null from outbox.former_subscriptions before
+    where f.tenant = %(scope)s and f.operator_limits is not null and before.number = f.number
+    returning before.operator_limits
+), present as (
+    select operator_limits, paused_with_all from outbox.subscriptions where tenant = %(scope)s and self_service
+)
+select key as setting, min(value::float8) as most
+from (select operator_limits from removed union all select operator_limits from present) others, jsonb_each_text(operator_limits)
+where key <> 'active' or (select bool_and(operator_limits ->> 'active' is not null and not paused_with_all) from present)
+group by key;

@@ -297,3 +297,55 @@ def test_a_tenant_cannot_pile_up_secrets_to_sign_with(outbox):
     with pytest.raises(InvalidInput, match="too many old secrets"):
         theirs.update("s", signing="ed25519")
     assert theirs.rotate_secret("s", grace="0")["old_secrets_until"] == []
+
+
+def test_a_tenant_cannot_shed_an_operators_limits_by_adding_another_subscription(outbox, receiver):
+    limits = {"rate_limit": 0.5, "max_in_flight": 2, "max_attempts": 3, "timeout": 1.5}
+    theirs, operators = outbox.tenant("acme").subscriptions, outbox.admin.subscriptions
+    limited = theirs.add(receiver.url)["id"]
+    operators.update(limited, **limits)
+    beside = theirs.add(receiver.url, max_in_flight=1)
+    assert (beside["operator_limits"], beside["max_in_flight"]) == (limits, 1)
+    for subscription in (limited, beside["id"]):
+        theirs.remove(subscription)
+    with pytest.raises(InvalidInput, match=r"limited to 0\.5"):
+        theirs.add(receiver.url, rate_limit=100)
+    after = theirs.add(receiver.url, rate_limit=None)
+    assert after["operator_limits"] == limits
+    assert (after["rate_limit"], after["timeout"].total_seconds()) == (0.5, 1.5)
+    assert outbox.tenant("globex").subscriptions.add(receiver.url)["operator_limits"] == {}
+
+    operators.update(after["id"], **dict.fromkeys(limits) | {"max_in_flight": 500})
+    unlimited = theirs.add(receiver.url)
+    assert (unlimited["operator_limits"], unlimited["max_in_flight"]) == ({}, None)
+    operators.update(after["id"], rate_limit=1)
+    operators.remove(after["id"])
+    assert theirs.add(receiver.url)["operator_limits"] == {}
+
+
+def test_a_tenant_whose_subscriptions_are_all_paused_cannot_add_one_that_sends(outbox, receiver):
+    theirs, operators = outbox.tenant("acme").subscriptions, outbox.admin.subscriptions
+    operators.pause(theirs.add(receiver.url)["id"])
+    added = theirs.add(receiver.url, active=True)
+    assert not added["active"]
+    with pytest.raises(InvalidInput, match="an operator has paused"):
+        theirs.resume(added["id"])
+    operators.resume(added["id"])
+    assert theirs.add(receiver.url)["active"]
+
+
+def test_nothing_starts_sending_between_pause_all_and_resume_all(outbox, receiver):
+    theirs, operators = outbox.tenant("acme").subscriptions, outbox.admin.subscriptions
+    outbox.subscribe(name="old")
+    theirs.add(receiver.url, name="resting", active=False)
+    assert operators.pause_all() == 1
+    assert not outbox.subscribe(name="ours")["active"]
+    assert not outbox.subscribe(name="off", active=False)["active"]
+    assert not theirs.resume("resting")["active"]
+    assert not theirs.add(receiver.url, name="new")["active"]
+    with pytest.raises(InvalidInput, match="an operator has paused"):
+        theirs.resume("new")
+    assert operators.resume("ours")["active"]
+    assert operators.resume_all() == 3
+    assert [row["name"] for row in operators.list() if not row["active"]] == ["off"]
+    assert theirs.add(receiver.url)["active"]

@@ -180,3 +180,17 @@ def test_the_servers_run_under_a_prefix(outbox, command):
     assert wait_until(status) == 200
     assert json.loads(outbox.ok("portal-token", "revoke", "acme", "--json")) == {"count": 1}
     assert status() == (401 if command == "portal" else 200)
+
+
+def test_a_relay_that_starts_during_sanitize_sends_nothing(outbox, receiver):
+    outbox.subscribe()
+    outbox.emit()
+    sanitizing = outbox.connect()
+    sanitizing.execute("lock table outbox.relays in exclusive mode")  # the first that it takes
+    with outbox.running():
+        outbox.wait_until_blocked()
+        outbox.db.execute("insert into outbox.subscriptions (url) values ('handler:h')")
+        wait_until(lambda: not outbox.count("outbox.subscriptions where needs_sealing"))
+        assert outbox.count("outbox.unrouted") == 1
+        sanitizing.rollback()
+        receiver.wait_for(1)

@@ -6,6 +6,7 @@ import tracemalloc
 from datetime import UTC, datetime
 from types import MappingProxyType
 
+import pydantic
 import pytest
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.datastructures import MultiValueDict
@@ -24,6 +25,25 @@ MIB = 1024 * 1024
 @dataclasses.dataclass
 class Box:
     inside: object
+
+
+class Login(pydantic.BaseModel):
+    hint: str = "**********"
+    passwords: list[pydantic.SecretStr] = []
+    left_out: pydantic.SecretStr = pydantic.Field(pydantic.SecretStr("hush"), exclude=True)
+    told: pydantic.SecretStr = pydantic.SecretStr("aloud")
+
+    @pydantic.field_serializer("told", when_used="json")
+    def tell(self, secret):
+        return secret.get_secret_value()
+
+
+def test_a_secret_in_a_model_is_refused_unless_the_model_says_what_to_store():
+    assert encode_payload(Login()) == '{"hint":"**********","passwords":[],"told":"aloud"}'
+    with pytest.raises(
+        InvalidEvent, match=r"payload\.user: the secret Login\.passwords\[0\] would"
+    ):
+        encode_payload({"user": Login(passwords=["hush"])})
 
 
 def test_lazy_text_is_text(outbox):

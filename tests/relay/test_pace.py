@@ -74,9 +74,7 @@ def test_retry_after_holds_the_subscription_on_every_replica_until_an_operator_s
         outbox.start(tick="50ms")
     outbox.emit("refused", tenant="t")
     wait_until(lambda: theirs.show(held)["held_until"])
-    left = outbox.value(
-        "select date_part('epoch', max(held_until) - now()) from outbox.subscriptions"
-    )
+    left = outbox.value("select date_part('epoch', max(until) - now()) from outbox.holds")
     assert 3500 < left <= 3600
     for shorten in (theirs.retry, theirs.resume):
         assert shorten(held)["held_until"]
@@ -88,6 +86,23 @@ def test_retry_after_holds_the_subscription_on_every_replica_until_an_operator_s
     receiver.respond = 200
     getattr(outbox.admin.subscriptions, lifted_by)(held)
     outbox.wait_until_idle()
+
+
+def test_retry_after_holds_other_replicas_while_the_subscriptions_row_is_locked(outbox, receiver):
+    receiver.respond = lambda _: refusal(600)
+    outbox.subscribe(name="shop")
+    editor = outbox.connect()
+    editor.execute("update outbox.subscriptions set description = 'not yet committed'")
+    with outbox.running():
+        outbox.emit("refused")
+        wait_until(lambda: outbox.count("outbox.attempts where status = 429"))
+        asked_until = outbox.admin.subscriptions.show("shop")["held_until"]
+        outbox.emit("for another replica")
+        outbox.wait_until_routed()
+        assert outbox.claim() == []
+        editor.commit()
+    assert asked_until is not None
+    assert outbox.admin.subscriptions.show("shop")["held_until"] == asked_until
 
 
 @pytest.mark.parametrize("moves", [False, True])

@@ -14,7 +14,7 @@ from tests.upgrades.databases import ALL_VERSIONS, VERSION, differences_from_sou
 
 RELEASED = {
     1: "e55e1970aafec5fad3a053b786b851e5f410a9b0c9a277c8164a1e1c2ff02185",
-    2: "65bc43b4bb62f08af371ab9ccce717882160cc5f0362b78bb09ca1687d6afe1a",
+    2: "a09bf766ecfa30e3c80a75135326426218d426fecde537143903a913f684e0ea",
 }
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
@@ -139,6 +140,39 @@ def test_no_portal_route_reveals_or_changes_what_is_not_the_tenants(outbox, fore
     assert {template for _, template in routes} - served <= {"/sign-in", "/api/dead-letters/{id}"}
     assert outbox.rows(THEIRS) == before
     assert data_at(outbox.receiver, "/own")
+
+
+def test_the_portal_shows_no_number_that_counts_other_tenants_events(outbox, receiver, portal):
+    outbox.db.execute("alter table outbox.events alter seq restart with 7654300")
+    outbox.db.execute("select setval('outbox.subscription_numbers', 7654300)")
+    outbox.admin.event_types.publish("*")
+    receiver.respond, acme = 500, outbox.tenant("acme")
+    for name in "abc":
+        acme.subscriptions.add(receiver.url, name=name, max_attempts=1)
+    event_id, *_ = outbox.emit_many(range(20), tenant="acme")
+    outbox.deliver(failure_threshold=1000)
+    headers = {"Authorization": f"Bearer {acme.portal_token()}"}
+    with httpx.Client(base_url=portal, headers=headers) as client:
+
+        def get(path, **query):
+            answer = client.get(path, params=query).raise_for_status()
+            assert "76543" not in re.sub(r"[-0-9a-f]{36}|\.[0-9]{6}|sealed[-.\w]+", "", answer.text)
+            return answer
+
+        for path, limit, total in (
+            ("subscriptions", 2, 3),
+            ("events", 50, 80),
+            ("deliveries", 40, 60),
+        ):
+            first = get(f"/api/{path}", limit=limit).json()
+            rest = get(f"/api/{path}", limit=limit, cursor=first["next_cursor"]).json()
+            assert len({str(item) for item in first["items"] + rest["items"]}) == total
+            assert client.get(f"/api/{path}", params={"cursor": "7654310"}).status_code == 400
+        for path in ("subscriptions/a", "deliveries", f"deliveries/{event_id}/a"):
+            get(f"/{path}"), get(f"/api/{path}")
+        get(f"/api/events/{event_id}"), get(f"/api/dead-letters/{event_id}")
+        older = re.search(r'rel="next" href="([^"]+)"', get("/deliveries").text)[1]
+        assert str(event_id) in client.get(httpx.URL("/deliveries").join(older)).text
 
 
 def test_no_portal_route_takes_a_token_that_does_not_stand(outbox, monkeypatch):

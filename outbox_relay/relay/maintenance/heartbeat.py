@@ -39,12 +39,14 @@ class Heartbeat:
             *(identity.id, socket.gethostname(), os.getpid(), VERSION),
             *(identity.handlers, identity.abilities, settings.lease, settings.total_timeout),
         )
+        self.is_recorded = asyncio.Event()  # once Postgres knows of this relay
         self._tallied = self._totals()
         self._rates = RecentRates(monotonic(), self._tallied[:2])
 
     async def run(self) -> None:
         while True:
             await self._beat()
+            self.is_recorded.set()
             await asyncio.sleep(_SECONDS)
 
     async def sign_off(self, has_finished: bool) -> None:

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 from outbox_relay.destinations.contract import Delivery, Destination
 from outbox_relay.subscriptions.loading import Subscription
-
-_SELF_SERVICE_CEILING = 64
+from outbox_relay.subscriptions.model import SELF_SERVICE_CEILING
 
 
 class LoadedSubscription:
@@ -22,7 +21,7 @@ class LoadedSubscription:
         ceiling = self.settings["max_in_flight"]
         if not self.settings["self_service"]:
             return ceiling
-        granted = int(self.subscription.operator_limits.get("max_in_flight", _SELF_SERVICE_CEILING))
+        granted = int(self.subscription.operator_limits.get("max_in_flight", SELF_SERVICE_CEILING))
         return min(granted, ceiling or granted)
 
     def prepare(self, deliveries: list[Delivery]) -> None:

@@ -13,8 +13,8 @@ from outbox_relay.db.rows import UNREADABLE_PAYLOAD
 from outbox_relay.values.text import counted
 from outbox_relay.web.confirming import ASKS, Plan, ask_then_act
 from outbox_relay.web.pages.searching import PAGE_SIZE, TIMES, list_page, read_filters, read_number
+from outbox_relay.web.paging import fetch_page
 from outbox_relay.web.rendering import redirect, utc
-from outbox_relay.web.requests import fetch_page
 from outbox_relay.web.site import TheAdmin
 from outbox_relay.web.submissions import Done, page_router
 from outbox_relay.web.wording import Problem, attempt
@@ -28,10 +28,9 @@ router = page_router("/dead-letters")
 
 
 @router.get("")
-def dead_letters(request: Request, admin: TheAdmin) -> Response:
+def dead_letters(request: Request, admin: TheAdmin, cursor: str = "") -> Response:
     def fetch(limit: int, **filters: Any) -> Any:
-        cursor = read_number(request, "cursor")
-        page = fetch_page(admin.dead_letters.list, "id", limit, cursor=cursor, **filters)
+        page = fetch_page(request, admin.dead_letters.list, "id", limit, cursor, **filters)
         return page | {"total": admin.dead_letters.count(**filters)}
 
     return list_page(request, "dead_letters", _FILTERS, fetch, tick=_TICK)

@@ -8,8 +8,8 @@ from outbox_relay.admin.arguments import as_uuid
 from outbox_relay.admin.statuses import DELIVERY_STATUSES
 from outbox_relay.web.confirming import ASKS, Plan, ask_then_act
 from outbox_relay.web.pages.searching import TIMES, list_page
+from outbox_relay.web.paging import fetch_page
 from outbox_relay.web.rendering import render
-from outbox_relay.web.requests import fetch_page
 from outbox_relay.web.site import TheAdmin, site_of
 from outbox_relay.web.submissions import Done, page_router
 
@@ -24,7 +24,7 @@ def deliveries(request: Request, admin: TheAdmin, cursor: str = "") -> Response:
         choices["subscription"] = {
             str(s["id"]): s["name"] or s["url"] for s in admin.subscriptions.list()
         }
-    fetch = partial(fetch_page, admin.deliveries.list, "cursor", cursor=cursor or None)
+    fetch = partial(fetch_page, request, admin.deliveries.list, "cursor", cursor=cursor)
     return list_page(request, "deliveries", _FILTERS, fetch, choices=choices)
 
 

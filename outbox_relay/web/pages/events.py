@@ -1,13 +1,13 @@
 """The pages for events."""
 
-from typing import Any
+from functools import partial
 
 from fastapi import Request, Response
 
 from outbox_relay.admin.event_search import STATUSES
-from outbox_relay.web.pages.searching import TIMES, list_page, read_number
+from outbox_relay.web.pages.searching import TIMES, list_page
+from outbox_relay.web.paging import fetch_page
 from outbox_relay.web.rendering import render
-from outbox_relay.web.requests import fetch_page
 from outbox_relay.web.site import TheAdmin
 from outbox_relay.web.submissions import page_router
 
@@ -16,12 +16,8 @@ router = page_router("/events")
 
 
 @router.get("")
-def events(request: Request, admin: TheAdmin) -> Response:
-    def fetch(**given: Any) -> Any:
-        return fetch_page(
-            admin.events.search, "seq", cursor=read_number(request, "cursor"), **given
-        )
-
+def events(request: Request, admin: TheAdmin, cursor: str = "") -> Response:
+    fetch = partial(fetch_page, request, admin.events.search, "seq", cursor=cursor)
     return list_page(request, "events", _FILTERS, fetch, choices={"status": STATUSES})
 
 

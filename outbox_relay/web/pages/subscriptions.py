@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, get_args
 
 from fastapi import Request, Response
@@ -10,10 +11,10 @@ from outbox_relay.admin import Admin
 from outbox_relay.admin.arguments import time_range
 from outbox_relay.admin.records import Health, Subscription
 from outbox_relay.errors import InvalidInput
-from outbox_relay.web.pages.searching import TIMES, list_page, read_filters, read_number
+from outbox_relay.web.pages.searching import TIMES, list_page, read_filters
 from outbox_relay.web.pages.subscription_form import KINDS, FormFields, SubscriptionForm, text_of
+from outbox_relay.web.paging import fetch_subscriptions
 from outbox_relay.web.rendering import render
-from outbox_relay.web.requests import fetch_subscriptions
 from outbox_relay.web.site import TheAdmin, site_of
 from outbox_relay.web.submissions import Done, page_router
 from outbox_relay.web.wording import Problem, attempt
@@ -23,11 +24,10 @@ router = page_router("/subscriptions")
 
 
 @router.get("")
-def subscriptions(request: Request, admin: TheAdmin) -> Response:
-    def fetch(**given: Any) -> Any:
-        place: Any = {name: read_number(request, name) for name in ("cursor", "before")}
-        return fetch_subscriptions(admin.subscriptions, **place, **given)
-
+def subscriptions(
+    request: Request, admin: TheAdmin, cursor: str = "", before: str = ""
+) -> Response:
+    fetch = partial(fetch_subscriptions, request, admin.subscriptions, cursor=cursor, before=before)
     labels = {"search": "Search"} if site_of(request).is_portal else _FILTERS
     return list_page(request, "subscriptions", labels, fetch, choices={"health": get_args(Health)})
 

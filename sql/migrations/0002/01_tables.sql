@@ -96,7 +96,6 @@ alter table outbox.subscriptions
     -- Kept by the relay.
     add column public_key text, -- of an Ed25519 secret; written when that is sealed
     add column last_error text, -- of the failures in a row
-    add column held_until timestamptz, -- by a Retry-After
     add column failing_event bigint, -- while all the failures in a row are of one event
     add column outage_since timestamptz, -- these two leave idle time out; see outbox.with_failures
     add column outage_until timestamptz,
@@ -127,6 +126,8 @@ drop index outbox.subscriptions_name;
 create unique index subscriptions_name on outbox.subscriptions (name, coalesce(tenant, ''), self_service);
 
 create index subscriptions_probed on outbox.subscriptions (probe_at) where probe_at is not null;
+
+create index subscriptions_paused_with_all on outbox.subscriptions (number) where paused_with_all;
 
 insert into outbox.event_types (name, provisional)
 select '*', true where exists (select from outbox.subscriptions where self_service);

@@ -6,4 +6,13 @@ create table outbox.hastenings (
     reached timestamptz -- the due time up to which it has been carried out
 );
 
-alter table outbox.hastenings replica identity full; -- or a publication of all tables would forbid deletes
+-- What a Retry-After has asked for. It has no key either, and is apart from the subscription's row,
+-- which an open transaction may have locked.
+create table outbox.holds (subscription integer not null, until timestamptz not null);
+
+create index holds_by_subscription on outbox.holds (subscription, until);
+
+-- Or a publication of all tables would forbid deletes.
+alter table outbox.hastenings replica identity full;
+
+alter table outbox.holds replica identity full;

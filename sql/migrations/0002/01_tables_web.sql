@@ -33,8 +33,12 @@ create table outbox.former_subscriptions (
     number integer primary key,
     id uuid not null,
     name text,
-    removed_at timestamptz not null default now()
+    removed_at timestamptz not null default now(),
+    tenant text,
+    operator_limits jsonb -- of one that its tenant removed, until the tenant's next one takes them over
 );
+
+create index former_subscriptions_limited on outbox.former_subscriptions (tenant) where operator_limits is not null;
 
 -- The latest state of each event for each subscription, removed ones included.
 create view outbox.delivery_states as

@@ -75,12 +75,28 @@ begin
     return s;
 end $$;
 
-create or replace function outbox.end_hold() returns trigger language plpgsql set search_path = pg_catalog, pg_temp as $$
+create or replace function outbox.hold_of(target integer) returns table (held_until timestamptz) language sql stable as $$
+    select (select until from outbox.holds where subscription = target order by until desc limit 1)
+$$;
+
+create or replace function outbox.record_hold(target integer, wait interval) returns void language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan
+as $$
+declare
+    superseded constant tid[] := array(
+        select ctid from outbox.holds where subscription = target and until < now() + wait for update skip locked
+    );
 begin
-    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
-        new.held_until := null;
-    end if;
-    return new;
+    perform outbox.ask_for_sweep() from outbox.hold_of(target) where (held_until > now()) is not true;
+    delete from outbox.holds where ctid = any(superseded);
+    insert into outbox.holds values (target, now() + wait);
+end $$;
+
+create or replace function outbox.end_hold() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    delete from outbox.holds where subscription = new.number and not outbox.is_tenants_change();
+    return null;
 end $$;
 
 create or replace function outbox.is_free(lease_until timestamptz) returns boolean language sql stable
@@ -1527,8 +1543,7 @@ create or replace function outbox.check_subscription() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp set extra_float_digits = 1 as $$
 declare
     kept_by_relays constant text[] := '{consecutive_failures, auto_disabled_at, auto_disabled_reason,
-        failing_since, failing_event, outage_since, outage_until, held_until, probe_at, probes, fault, version,
-        last_error}';
+        failing_since, failing_event, outage_since, outage_until, probe_at, probes, fault, version, last_error}';
     problem text;
 begin
     if new is distinct from old and to_jsonb(new) - kept_by_relays = to_jsonb(old) - kept_by_relays then
@@ -1574,10 +1589,25 @@ begin
     return new;
 end $$;
 
+create or replace function outbox.stay_paused_with_all() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+begin
+    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change()))
+        and exists (select from outbox.subscriptions where paused_with_all)
+    then
+        new.active := false;
+        new.paused_with_all := true;
+        new.operator_limits := new.operator_limits || case when new.self_service then '{"active": 0}'::jsonb else '{}' end;
+    end if;
+    return new;
+end $$;
+
 create or replace function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$
 begin
     insert into outbox.removals values (s.number) on conflict do nothing;
-    insert into outbox.former_subscriptions values (s.number, s.id, s.name) on conflict do nothing;
+    insert into outbox.former_subscriptions (number, id, name, tenant, operator_limits)
+    values (s.number, s.id, s.name, s.tenant, case when outbox.is_tenants_change() then nullif(s.operator_limits, '{}') end)
+    on conflict do nothing;
 end $$;
 
 create or replace function outbox.write_routes(s outbox.subscriptions) returns void language plpgsql
@@ -1672,6 +1702,9 @@ begin
         || case when cardinality(choices) > 100 then ' and ' || cardinality(choices) - 100 || ' more' else '' end;
 end $$;
 
+create or replace function outbox.is_tenants_change() returns boolean language sql stable
+return current_setting('outbox.for_tenant', true) is not distinct from 'on';
+
 create or replace function outbox.hold_to_operators_limit() returns trigger
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -1685,7 +1718,7 @@ declare
         when 'rate_limit' then new.rate_limit::numeric
     end;
 begin
-    if current_setting('outbox.for_tenant', true) is distinct from 'on' then
+    if not outbox.is_tenants_change() then
         if new.auto_disabled_at is not distinct from old.auto_disabled_at then -- or else a relay did it
             new.operator_limits := jsonb_strip_nulls(new.operator_limits || jsonb_build_object(setting, amount));
         end if;
@@ -1986,12 +2019,10 @@ declare
     s outbox.subscriptions;
     reason text;
 begin
-    select * into s from outbox.subscriptions where number = h.subscription and (version = h.version or url = h.url)
+    select * into s from outbox.subscriptions where number = h.subscription and version = h.version
     for no key update skip locked;
     if not found then
         return false;
-    elsif s.version <> h.version then
-        select false, 0, null into h.succeeded, h.failures, h.gone;
     end if;
     if h.succeeded then
         if s.probe_at is not null then
@@ -2005,12 +2036,8 @@ begin
             reason := s.consecutive_failures || ' failures in a row';
         end if;
     end if;
-    if h.hold > 0 then
-        perform outbox.ask_for_sweep() where (s.held_until > now()) is not true; -- to stop the other relays
-        s.held_until := greatest(s.held_until, now() + make_interval(secs => h.hold));
-    end if;
     update outbox.subscriptions t
-    set held_until = s.held_until, consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
+    set consecutive_failures = s.consecutive_failures, probes = s.probes, probe_at = s.probe_at,
         failing_since = s.failing_since, failing_event = s.failing_event, last_error = s.last_error,
         outage_since = s.outage_since, outage_until = s.outage_until
     where number = s.number and t is distinct from s;
@@ -2037,6 +2064,9 @@ begin
     changed := outbox.apply_outcomes(outcomes);
     deferred := '{}';
     foreach h in array reports loop
+        if h.hold > 0 then
+            perform outbox.record_hold(h.subscription, make_interval(secs => h.hold));
+        end if;
         if outbox.record_health(h, threshold, disable_after) then
             changed := changed || h.subscription;
         else
@@ -2542,11 +2572,12 @@ declare
 begin
     for want in
         select w, s.number, coalesce(s.publish_size, s.batch_size) as batch_size, s.probe_at is not null as probing,
-               outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until) as limited,
-               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, s.held_until) > 0 then s.whole end as s
+               outbox.is_throttled(s.rate_limit, s.max_in_flight, held_until) as limited,
+               case when num_nonnulls(s.probe_at, s.rate_limit, s.max_in_flight, held_until) > 0 then s.whole end as s
         from unnest(wants) w,
-        lateral (select *, s as whole from outbox.subscriptions s where number = w.subscription offset 0) s
-        where w.count > 0 and s.active and s.needs <@ request.abilities and (s.held_until > now()) is not true
+        lateral (select *, s as whole from outbox.subscriptions s, outbox.hold_of(number)
+                 where number = w.subscription offset 0) s
+        where w.count > 0 and s.active and s.needs <@ request.abilities and (held_until > now()) is not true
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);
@@ -2653,16 +2684,16 @@ begin
             case when next.due is not null then date_part('epoch', least(now() + '1 day', greatest(
                 next.due, s.probe_at, s.held_until, now(),
                 (select until + least(gap, make_interval(secs => coalesce(1 / s.rate_limit, 0))) from outbox.throttles t
-                 where t.subscription = w.subscription and t.relay <> request.relay and s.limited)
+                 where t.subscription = w.subscription and t.relay <> request.relay
+                   and outbox.is_throttled(s.rate_limit, s.max_in_flight, s.held_until))
             )) - now()) end,
             date_part('epoch', least(next.due, now() - interval '100 ms')) - 0.00001,
             (s.held_until > now()) is true
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, held_until, rate_limit, active and needs <@ request.abilities as served,
-                   outbox.is_throttled(rate_limit, max_in_flight, held_until) as limited
-            from outbox.subscriptions where number = w.subscription offset 0
+            select version, probe_at, held_until, rate_limit, max_in_flight, active and needs <@ request.abilities as served
+            from outbox.subscriptions, outbox.hold_of(number) where number = w.subscription offset 0
         ) s on true
         left join lateral (
             select due from outbox.pending

@@ -6,6 +6,7 @@ from (values
     ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.hidden', 'outbox.pending'),
     ('table', 'r', 'outbox.hastenings', 'outbox.pending'),
+    ('table', 'r', 'outbox.holds', 'outbox.pending'),
     ('table', 'r', 'outbox.receipts', 'outbox.pending'),
     ('table', 'r', 'outbox.retimed', 'outbox.pending'),
     ('table', 'r', 'outbox.errands', 'outbox.pending'),
@@ -47,8 +48,12 @@ begin
     end loop;
 end $$;
 
-create trigger end_hold before update of active on outbox.subscriptions
-    for each row when (new.active and new.held_until is not null) execute function outbox.end_hold();
+-- Triggers run in the order of their names, and this one must see what the others have decided.
+create trigger stay_paused_with_all before insert or update of active on outbox.subscriptions
+    for each row when (new.active) execute function outbox.stay_paused_with_all();
+
+create trigger end_hold after update of active on outbox.subscriptions
+    for each row when (new.active) execute function outbox.end_hold();
 
 create trigger publish_subscription after insert or update or delete on outbox.subscriptions
     for each row execute function outbox.publish_subscription();
