@@ -100,6 +100,7 @@ Wait = Annotated[Duration, _at_least("1ms")]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 DatabaseUrl = Annotated[str, AfterValidator(parse_database_url)]
 Network = Annotated[IPv4Network | IPv6Network, BeforeValidator(lambda v: ip_network(v, False))]
+Networks = Annotated[tuple[Network, ...], NoDecode, BeforeValidator(split_commas)]
 _SCHEDULE = tuple(map(parse_duration, split_commas("2s,4s,8s,16s,1m,5m,30m,1h,3h,6h,12h,24h")))
 
 
@@ -113,7 +114,8 @@ class Settings(BaseSettings):
     database_url: DatabaseUrl = Field(repr=False)
     listen_url: DatabaseUrl | None = Field(default=None, repr=False)
     encryption_key: Annotated[str, AfterValidator(_check_keys)] | None = Field(None, repr=False)
-    allow_networks: Annotated[tuple[Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
+    allow_networks: Networks = ()
+    operator_networks: Networks = ()
     proxy_url: Annotated[str, AfterValidator(_check_proxy)] | None = Field(None, repr=False)
     proxy_guards: bool = False
     source: Annotated[str, Field(pattern=r"^[!-~]{1,255}$")] = "outbox-relay"
@@ -149,8 +151,12 @@ class Settings(BaseSettings):
                 raise InvalidInput(f"{name} is not set") from None
             raise InvalidInput(f"{name}: {first['msg'].removeprefix('Value error, ')}") from None
 
+    def networks_for(self, is_customers: bool) -> tuple[Network, ...]:
+        """The private ones that a webhook may reach."""
+        return self.allow_networks + (() if is_customers else self.operator_networks)
+
     def encryption_keys(self) -> list[bytes]:
-        """Newest first. Only what reads or writes secrets needs them."""
+        """The first one seals. Only what reads or writes secrets needs them."""
         if self.encryption_key is None:
             raise InvalidInput("OUTBOX_ENCRYPTION_KEY is not set; `outbox-relay keygen` makes one")
         return [bytes.fromhex(key) for key in split_commas(self.encryption_key)]

@@ -346,6 +346,7 @@ def test_nothing_starts_sending_between_pause_all_and_resume_all(outbox, receive
     with pytest.raises(InvalidInput, match="an operator has paused"):
         theirs.resume("new")
     assert operators.resume("ours")["active"]
+    assert [f["ok"] for f in outbox.admin.doctor() if f["check"] == "pause"] == [False]
     assert operators.resume_all() == 3
     assert [row["name"] for row in operators.list() if not row["active"]] == ["off"]
     assert theirs.add(receiver.url)["active"]

@@ -96,6 +96,28 @@ def test_a_tenant_cannot_reach_a_private_address(outbox, receiver, proxy, has_pr
     assert (receiver.requests, proxy.requests("POST"), proxy.requests("CONNECT")) == ([], 0, 0)
 
 
+@pytest.mark.parametrize("has_proxy", [False, True])
+def test_the_operators_networks_are_closed_to_tenants_even_on_an_open_connection(
+    outbox, receiver, proxy, has_proxy
+):
+    settings = {"allow_networks": "", "operator_networks": "127.0.0.0/8"}
+    settings["proxy_url"] = proxy.url if has_proxy else None
+    admin = Admin(**outbox.settings | settings)
+    admin.event_types.publish("*")
+    outbox.subscribe("/ours", name="ours")
+    theirs = admin.for_tenant("acme").subscriptions
+    theirs.add(f"{receiver.url}/theirs", name="theirs", max_attempts=1)
+    with outbox.running(**settings):
+        for tenant in (None, "acme"):
+            outbox.emit(tenant=tenant)
+            outbox.wait_until_idle()
+    assert [d["error_code"] for d in admin.dead_letters.list()] == ["WEBHOOK_ADDRESS_BLOCKED"]
+    assert theirs.test("theirs")["error_code"] == "WEBHOOK_ADDRESS_BLOCKED"
+    assert [request.path for request in receiver.requests] == ["/ours"]
+    blocked = [f["detail"] for f in admin.doctor() if f["check"] == "addresses"]
+    assert blocked == ["theirs: 127.0.0.1 is not a public address"]
+
+
 def test_a_proxy_that_guards_is_left_to_judge(outbox, proxy):
     with RecordingReceiver() as inside:
         outbox.subscribe(inside.url, name="s")

@@ -29,18 +29,19 @@ def client_keys(subscriptions: list[Subscription]) -> Iterator[Problem]:
 
 
 def addresses(settings: Settings, subscriptions: list[Subscription]) -> Iterator[Problem]:
-    names_by_host: dict[str, list[str]] = {}
+    names_by_host: dict[tuple[str, bool], list[str]] = {}
     for subscription in subscriptions:
         try:
             host = parse_url(subscription.settings["url"]).raw_host or ""
-            names_by_host.setdefault(host, []).append(subscription.name)
+            is_customers = subscription.settings["self_service"]
+            names_by_host.setdefault((host, is_customers), []).append(subscription.name)
         except OutboxError as error:
             yield Problem("addresses", f"{subscription.name}: {error}", "correct the URL")
     with ThreadPoolExecutor(32) as threads:
-        resolved = list(threads.map(_resolve, names_by_host))
-    for (host, names), found in zip(names_by_host.items(), resolved, strict=True):
+        resolved = list(threads.map(_resolve, [host for host, _ in names_by_host]))
+    for ((host, is_customers), names), found in zip(names_by_host.items(), resolved, strict=True):
         who = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        refusals = [refusal(address, settings.allow_networks) for address in found]
+        refusals = [refusal(address, settings.networks_for(is_customers)) for address in found]
         if not found:
             mend = "correct the URL, or its DNS record"
             yield Problem("addresses", f"{who}: cannot resolve {host}", mend)

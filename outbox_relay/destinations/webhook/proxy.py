@@ -38,7 +38,7 @@ class Proxy:
         if not (found := await self._shared(host, _DNS_SECONDS, partial(_resolve, host))):
             return failures.unresolved(host)
         for address in found:
-            if why := addresses.why_blocked(address, self._settings.allow_networks):
+            if why := addresses.why_blocked(address, self._settings.networks_for(is_customers)):
                 return failures.blocked(why, is_customers)
         return None
 

@@ -51,6 +51,9 @@ class Target:
 
 
 Post = Callable[[Target, Mapping[str, str], bytes], Awaitable[Result]]
+# Pins belong to a connector, so a target with pins has sessions of its own, under its id. Customers
+# have theirs too, or they could use a connection that only an operator's webhook may open.
+_SessionKey = tuple[int | None, bool, bool]  # that id, whether a customer's, whether never reused
 
 
 class Transport:
@@ -60,10 +63,9 @@ class Transport:
             connect=settings.connect_timeout.total_seconds(), ceil_threshold=float("inf")
         )
         self._loop, self._deadlines = asyncio.get_running_loop(), Deadlines()
-        self._allowed = settings.allow_networks
+        self._settings = settings
         self._budget, self._warned_at = SocketBudget(sockets), -math.inf
-        # Pins belong to a connector, so a target with pins has sessions of its own, under its id.
-        self._sessions: dict[tuple[int | None, bool], aiohttp.ClientSession] = {}
+        self._sessions: dict[_SessionKey, aiohttp.ClientSession] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._proxy = Proxy(settings) if settings.proxy_url else None
         self.post: Post = partial(self._post_through, self._proxy) if self._proxy else self._post
@@ -89,7 +91,7 @@ class Transport:
     async def _post(
         self, target: Target, headers: Mapping[str, str], body: bytes, fresh: bool = False
     ) -> Result:
-        key = id(target) if target.pins else None, fresh
+        key = id(target) if target.pins else None, target.is_customers, fresh
         session = self._sessions.get(key) or self._open(key, target)
         dialled: list[str | None] = []
         _dialled.set(dialled)
@@ -169,8 +171,8 @@ class Transport:
         said = "the trouble is on the sender's side" if target.is_customers else why
         return Result("postponed", error=f"nothing could be sent: {said}")
 
-    def _open(self, key: tuple[int | None, bool], target: Target) -> aiohttp.ClientSession:
-        pins, (_, fresh) = target.pins, key
+    def _open(self, key: _SessionKey, target: Target) -> aiohttp.ClientSession:
+        pins, (_, is_customers, fresh) = target.pins, key
         if pins:
             weakref.finalize(target, self._forget, key).atexit = False
         connector = Connector(
@@ -179,7 +181,7 @@ class Transport:
             ssl=Pins(pins) if pins else True,
             force_close=fresh,
             resolver=Resolver(),
-            socket_factory=self._make_socket,
+            socket_factory=partial(self._make_socket, is_customers),
         )
         self._sessions[key] = aiohttp.ClientSession(
             connector=connector,
@@ -193,7 +195,7 @@ class Transport:
         )
         return self._sessions[key]
 
-    def _forget(self, key: tuple[int | None, bool]) -> None:
+    def _forget(self, key: _SessionKey) -> None:
         """Its target is gone. The collector may say so on any thread."""
 
         def close() -> None:
@@ -203,10 +205,11 @@ class Transport:
         if not (session := self._sessions.pop(key)).closed:
             self._loop.call_soon_threadsafe(close)
 
-    def _make_socket(self, address_info: Any) -> socket.socket:
+    def _make_socket(self, is_customers: bool, address_info: Any) -> socket.socket:
         """Sees the very address that is connected to, whether resolved or written in the URL."""
         family, kind, protocol, _, address = address_info
-        refusal = None if self._proxy else addresses.why_blocked(address[0], self._allowed)
+        allowed = self._settings.networks_for(is_customers)
+        refusal = None if self._proxy else addresses.why_blocked(address[0], allowed)
         _dialled.get().append(refusal)
         if refusal:
             raise PermissionError(refusal)
