@@ -114,13 +114,13 @@ def flood(rig):
 
     def measure(client):
         page, delivery = [], []
-        for _ in range(30):
+        for _ in range(60):
             page.append(milliseconds(client, "/subscriptions/quiet", quiet))
             event_id = rig.value("select outbox.emit('bench.one', '{}', tenant => 'quiet')")
             time.sleep(0.3)
             wait_until(taken := partial(rig.value, LATENCY.format(event_id)))
             delivery.append(1000 * taken().total_seconds())
-        return statistics.median(page), statistics.median(delivery)
+        return [figure(times) for times in (page, delivery) for figure in (statistics.median, max)]
 
     async def pester(session, number):
         calls = [
@@ -149,5 +149,10 @@ def flood(rig):
             lambda: rig.value("select count(*) from outbox.attempt_log") >= rig.scaled(20_000)
         )
         figures = (*measure(client), *asyncio.run(beside_flood(client)))
-    names = ("page ms", "delivery ms", "page beside it ms", "delivery beside it ms")
+    names = [
+        f"{what}{where}, {figure} ms"
+        for where in ("", " beside it")
+        for what in ("page", "delivery")
+        for figure in ("p50", "worst")
+    ]
     return dict(zip(names, figures, strict=True))

@@ -30,6 +30,10 @@ Row: TypeAlias = dict[str, Any]
 Progress: TypeAlias = Callable[[int, int | None], None]  # done so far, and the total if known
 T = TypeVar("T")
 _CALLS_A_MINUTE = {"tests": 20, "resends": 120, "replays": 10, "backfills": 10}  # of one tenant
+_GAPS = {calls: timedelta(minutes=1) / most for calls, most in _CALLS_A_MINUTE.items()}
+_EVENTS_A_CALL = 5000
+_SENDING_AGAIN = ("replay_events", "replay_dead", "recover")
+_SLICE_OF_A_TENANT = 200  # others' routing waits for each slice
 PATIENCE_SECONDS = 60  # with a lock that an operation keeps giving way to
 
 
@@ -100,10 +104,15 @@ class Session:
 
     def spend(self, calls: str) -> None:
         """Counts a call against its tenant's allowance, on every process alike."""
-        gap = timedelta(minutes=1) / _CALLS_A_MINUTE[calls]
-        query = load_queries("tenants")["spend"]
-        if self.is_for_tenant and not self.rows(query, action=calls, gap=gap):
-            raise RateLimited(calls, math.ceil(gap.total_seconds()))
+        queries, terms = load_queries("tenants"), {"action": calls, "gap": _GAPS[calls]}
+        if self.is_for_tenant and not self.rows(queries["spend"], **terms):
+            seconds = self.row(queries["wait"], **terms)["seconds"] or 0
+            raise RateLimited(calls, max(1, math.ceil(seconds)))
+
+    def charge(self, calls: str, events: int) -> None:
+        """A call that sends many events counts as several, which the next has to wait for."""
+        if self.is_for_tenant and (more := events // _EVENTS_A_CALL):
+            self.rows(load_queries("tenants")["charge"], action=calls, more=more * _GAPS[calls])
 
     def find_subscription(self, reference: str | UUID, owner: str | None = None) -> Row:
         """By id or by name. `owner` decides between customers who have the same name."""
@@ -136,6 +145,8 @@ class Session:
     ) -> int:
         """Applies `action` to a selection as it stands now, a slice a transaction."""
         counted = self.row(queries["count"], **parameters)
+        if action in _SENDING_AGAIN:
+            self.charge("replays", counted["total"])
         after = seen = done = 0
         while members := self.row(queries["slice"], **parameters, **counted, after=after)["slice"]:
             done += self.apply(queries, action, members, **parameters)
@@ -152,10 +163,11 @@ class Session:
             errand = {"number": None, "new_ids": None, **parameters, "operation": action}
             query = load_queries("borrowing")["add_errand"]
             return int(self.row(query, **errand, slice=members)["done"])
-        done = 0
+        done, most = 0, _SLICE_OF_A_TENANT if self.is_for_tenant else len(members)
         while members:
-            result = self.patiently(partial(self.row, queries[action], **parameters, slice=members))
-            done, members = done + result["done"], result.get("rest")
+            step = partial(self.row, queries[action], **parameters, slice=members[:most])
+            result = self.patiently(step)
+            done, members = done + result["done"], (result.get("rest") or []) + members[most:]
         return done
 
 

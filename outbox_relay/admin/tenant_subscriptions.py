@@ -65,6 +65,8 @@ class TenantSubscriptions(Subscriptions):
     def _check_allowance(self, session: Session, row: Row) -> None:
         if row.get("starting_seq") is not None:
             session.spend("backfills")
+            events = session.row(_OF_TENANTS["events_from"], starting_seq=row["starting_seq"])
+            session.charge("backfills", events["count"])
 
     def _complete_new(self, session: Session, row: Row) -> Row:
         """It gets the operator's limits of the others, or adding it would be a way round them."""

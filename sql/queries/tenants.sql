@@ -9,6 +9,16 @@ insert into outbox.allowances as a values (%(scope)s, %(action)s, clock_timestam
 on conflict (tenant, action) do update set spent_until = greatest(a.spent_until, clock_timestamp()) + %(gap)s
 where a.spent_until + %(gap)s <= clock_timestamp() + interval '1 minute' returning true as allowed;
 
+-- name: wait
+select date_part('epoch', max(spent_until) + %(gap)s - interval '1 minute' - clock_timestamp()) as seconds
+from outbox.allowances where tenant = %(scope)s and action = %(action)s;
+
+-- name: charge
+update outbox.allowances set spent_until = spent_until + %(more)s where tenant = %(scope)s and action = %(action)s;
+
+-- name: events_from
+select count(*) from outbox.events where tenant = %(scope)s and seq >= %(starting_seq)s;
+
 -- name: take_over_limits
 -- For a new subscription: the tightest of each limit that an operator has put on the tenant's others,
 -- or on those that it has removed since it last added one. A pause counts only if it is on all.

@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from outbox_relay import Admin, InvalidInput, OutboxError, RateLimited
+from outbox_relay.admin import access
 from outbox_relay.web import fairness, portal_app
 from tests.support.outbox import Gate, data_at, wait_until
 from tests.support.web import routes_of, serving
@@ -316,6 +317,26 @@ def test_a_tenants_allowances_and_its_number_of_endpoints(outbox, receiver):
         acme.subscriptions.update(added[0], starting_seq=0)
     with pytest.raises(RateLimited):
         [acme.subscriptions.update(added[0], starting_seq=0) for _ in range(10)]
+
+
+@pytest.mark.parametrize("calls", ["replays", "backfills"])
+def test_a_call_that_sends_many_events_counts_as_several(outbox, receiver, monkeypatch, calls):
+    monkeypatch.setattr(access, "_EVENTS_A_CALL", 10)
+    outbox.admin.event_types.publish("*")
+    outbox.emit_many(range(450), tenant="acme")
+    outbox.route()
+    acme = outbox.tenant("acme")
+    acme.subscriptions.add(receiver.url, name="s")
+    call = {
+        "replays": lambda: acme.events.replay(all=True, subscription="s"),
+        "backfills": lambda: acme.subscriptions.update("s", starting_seq=0),
+    }[calls]
+    call()
+    with pytest.raises(RateLimited, match=f"too many {calls}") as refusal:
+        call()
+    assert 120 < refusal.value.seconds <= (1 + 45 + 1) * 6 - 60
+    outbox.deliver()
+    assert sorted(data_at(receiver, "/")) == list(range(450))
 
 
 def test_a_tenant_who_floods_the_portal_takes_only_its_own_share(outbox, receiver, portal):

@@ -7,7 +7,7 @@ from yarl import URL
 
 from outbox_relay.errors import InvalidInput
 
-MEND = "list its network in OUTBOX_ALLOW_NETWORKS, or in OUTBOX_OPERATOR_NETWORKS to keep customers out"
+MEND = "list its network in OUTBOX_ALLOW_NETWORKS or OUTBOX_OPERATOR_NETWORKS"
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 # Not public, though some releases of Python say that they are.
