@@ -158,15 +158,17 @@ class Session:
     def apply(
         self, queries: dict[str, str], action: str, members: list[int], **parameters: Any
     ) -> int:
-        """An application's transaction must not hold the queue's locks, so it leaves an errand."""
-        if self.is_borrowed:
-            errand = {"number": None, "new_ids": None, **parameters, "operation": action}
+        """An application's transaction must not hold the queue's locks, so it leaves an errand.
+
+        So does an action that has no query of its own.
+        """
+        query = queries.get(action)
+        if self.is_borrowed or not query:
             query = load_queries("borrowing")["add_errand"]
-            return int(self.row(query, **errand, slice=members)["done"])
+            parameters = {"number": None, "new_ids": None, **parameters, "operation": action}
         done, most = 0, _SLICE_OF_A_TENANT if self.is_for_tenant else len(members)
         while members:
-            step = partial(self.row, queries[action], **parameters, slice=members[:most])
-            result = self.patiently(step)
+            result = self.patiently(partial(self.row, query, **parameters, slice=members[:most]))
             done, members = done + result["done"], (result.get("rest") or []) + members[most:]
         return done
 

@@ -208,7 +208,10 @@ def _take_namesake(wanted: Row, others: list[Row]) -> Row | None:
 
     def may_be_it(row: Row) -> bool:
         has_two_tenants = len({row["tenant"], wanted["tenant"]} - {None, "*"}) == 2
-        return not has_two_tenants and (row["applied"] or not row["self_service"])
+        changes_hands = row["self_service"] or (
+            wanted["self_service"] and row["tenant"] != wanted["tenant"]
+        )
+        return not has_two_tenants and (row["applied"] or not changes_hands)
 
     found = [row for row in others if row["name"] == wanted["name"] and may_be_it(row)]
     if len(found) != 1:

@@ -2,6 +2,7 @@
 
 import builtins
 import re
+from functools import partial
 from uuid import UUID
 
 from outbox_relay.admin.access import Access, Progress, Row, Session
@@ -121,7 +122,14 @@ def resend_given_up(
     if dry_run:
         return int(session.search(_SQL["count"], **given)[0]["total"])
     session.spend("replays")
-    return session.work_through(_SQL, "recover", progress, **given)
+    with session.transaction():
+        count = session.work_through(_SQL, "recover", progress, **given)
+    while (
+        not session.is_borrowed
+        and session.patiently(partial(session.row, _SQL["run_errand"], number=number))["more"]
+    ):
+        pass
+    return count
 
 
 def _newest(status: str) -> str:

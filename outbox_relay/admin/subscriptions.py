@@ -97,6 +97,11 @@ class Subscriptions:
             period = parse_duration(_GRACE if grace is None else grace)
         with self._access.session() as session:
             found = session.find_for_change(subscription, row.get("tenant"))
+            if _may_mean_a_customers(found, row):
+                raise InvalidInput(
+                    f"the tenant {row['tenant']!r} has no subscription {str(subscription)!r}; "
+                    "to change the tenant of yours along with other settings, give its id"
+                )
             _check_options(session, {"url": found["url"]} | row)
             with self._writing(session):
                 found = _lock(session, found)
@@ -110,6 +115,8 @@ class Subscriptions:
                             "a secret that is replaced has no grace; rotate it instead"
                         )
                     row["old_secrets"] = []
+                if row.get("active") is False:  # now a pause, which `recover` does not undo
+                    row |= {"auto_disabled_at": None, "auto_disabled_reason": None}
                 if "active" in row and not session.is_for_tenant:
                     row["paused_with_all"] = False
                 if (starting_seq := row.get("starting_seq")) is not None:
@@ -277,6 +284,12 @@ class Subscriptions:
 
 def _signing(row: Row) -> str:
     return str(row.get("signing") or "hmac").strip().lower()
+
+
+def _may_mean_a_customers(found: Row, change: Row) -> bool:
+    """`tenant` picks a customer's subscription, but is also a new value for an operator's."""
+    others = [name for name, value in change.items() if name != "self_service" or not value]
+    return not found["is_named"] and change.get("tenant") not in (None, "*") and len(others) > 1
 
 
 def _check_options(session: Session, row: Row) -> None:

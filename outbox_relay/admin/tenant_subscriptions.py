@@ -19,6 +19,7 @@ from outbox_relay.values.times import parse_duration
 
 _SQL, _OF_TENANTS = load_queries("subscriptions"), load_queries("tenants")
 _LONGEST_TIMEOUT = timedelta(minutes=1)  # a request that hangs holds a slot that all tenants share
+_MOST_ENTRIES, _MOST_TYPES, _MOST_CHARACTERS = 100, 1000, 65_536  # of one setting
 # The secret stays, since requests are only signed with it.
 _CREDENTIALS = [
     name
@@ -42,6 +43,8 @@ class TenantSubscriptions(Subscriptions):
                 raise InvalidInput(f"a tenant cannot set {name}")
             if name not in fixed:
                 del row[name]
+        for name, value in row.items():
+            _check_size(name, value)
         longest = max(_LONGEST_TIMEOUT, self._access.settings.total_timeout)
         if row.get("timeout") and parse_duration(row["timeout"]) > longest:
             seconds = longest.total_seconds()
@@ -56,6 +59,8 @@ class TenantSubscriptions(Subscriptions):
         """What an operator may have sealed must not follow a tenant to an address of its choice."""
         if found.get("client_key_ref") and change.keys() & {"url", "client_cert_pem"}:
             raise InvalidInput("a tenant cannot change where a client certificate is shown")
+        if found.get("applied") and change.get("name", found["name"]) != found["name"]:
+            raise InvalidInput("a tenant cannot change the name that an operator's file gives it")
         if _without_secret(change.get("oauth2")) != _without_secret(found["oauth2"]):
             found = found | {"oauth2": None}  # another scope or audience would be another token
         if found["url"] and change.get("url") and origin(change["url"]) != origin(found["url"]):
@@ -95,6 +100,17 @@ class TenantSubscriptions(Subscriptions):
         with super()._writing(session):
             session.rows(_SQL["act_for_tenant"])
             yield
+
+
+def _check_size(name: str, value: Any) -> None:
+    """A relay reads and unseals every setting, while other tenants' deliveries wait."""
+    if name == "filter":  # the table limits it
+        return
+    most = _MOST_TYPES if name == "event_types" else _MOST_ENTRIES
+    if isinstance(value, list | dict) and len(value) > most:
+        raise InvalidInput(f"{name}: must have at most {most} entries")
+    if len(str(value)) > _MOST_CHARACTERS:
+        raise InvalidInput(f"{name}: must be at most {_MOST_CHARACTERS} characters")
 
 
 def _without_secret(client: Row | None) -> Row:

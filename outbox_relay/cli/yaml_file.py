@@ -105,6 +105,10 @@ def _value(node: Node, where: str, is_json: bool) -> Any:
     if _is_null(node):
         return None
     text = _VARIABLE.sub(lambda found: _variable(found, where), node.value)
+    if node.value and not text.strip() and _VARIABLE.search(node.value):
+        raise InvalidInput(
+            f"{where}: {node.value.strip()} is empty"
+        )  # as a missing secret is in CI
     is_typed = is_json and not node.style and _JSON_SCALAR.fullmatch(text)
     return from_json(text.lower()) if is_typed else text
 

@@ -140,6 +140,7 @@ begin
         lateral (select *, s as whole from outbox.subscriptions s, outbox.hold_of(number)
                  where number = w.subscription offset 0) s
         where w.count > 0 and s.active and s.needs <@ request.abilities and (held_until > now()) is not true
+          and s.number <> all(array(select * from outbox.being_recovered()))
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);

@@ -1,7 +1,13 @@
 -- Operations that were asked for in an application's transaction, and that a relay carries out.
+-- A recovery is always one, since nothing may be sent to its subscription until all of it is queued.
 
--- Carries out the oldest, in the transaction that deletes it. `more` is false when none was left.
-create procedure outbox.run_errand(inout more boolean = null) language plpgsql as $$
+create function outbox.being_recovered() returns table (subscription integer) language sql stable as $$
+    select subscription from outbox.errands where operation = 'recover'
+$$;
+
+-- Carries out the oldest, or the oldest for `target`, in the transaction that deletes it. `more` is
+-- false when none was left.
+create procedure outbox.run_errand(target integer = null, inout more boolean = null) language plpgsql as $$
 declare
     errand outbox.errands;
     seqs bigint[];
@@ -10,7 +16,8 @@ begin
     call outbox.begin_read_committed();
     -- One that meets a lock fails this call. Noted beforehand, it then goes behind the others.
     update outbox.errands set tried_at = clock_timestamp()
-    where id = (select id from outbox.errands order by tried_at nulls first, id limit 1 for update skip locked)
+    where id = (select id from outbox.errands where target is null or subscription = target
+                order by tried_at nulls first, id limit 1 for update skip locked)
     returning * into errand;
     more := found;
     commit;

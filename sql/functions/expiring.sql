@@ -45,6 +45,7 @@ end $$;
 create procedure outbox.expire(for_customers interval, inout after_seq bigint) language plpgsql as $$
 declare
     start constant bigint := after_seq;
+    unjudged constant text := 'FILTER_UNREADABLE_PAYLOAD'; -- stays, so that no recovery sends it
     last_seq bigint;
     letters bigint[];
 begin
@@ -60,13 +61,19 @@ begin
     last_seq := coalesce(after_seq, outbox.next_event_seq());
     if cardinality(outbox.expired(start, last_seq, for_customers)) > 0 then
         perform outbox.borrow_lanes();
-        perform outbox.give_up(outbox.expired(start, last_seq, for_customers), 'EXPIRED', 'expired before it could be delivered');
+        perform outbox.give_up(array_agg(d), case when p.unreadable then unjudged else 'EXPIRED' end,
+                               'expired before it could be delivered')
+        from unnest(outbox.expired(start, last_seq, for_customers)) d,
+        lateral (select unreadable from outbox.pending where event_seq = d.event_seq and subscription = d.subscription offset 0) p
+        group by p.unreadable;
     end if;
     letters := array(select id from outbox.dead where event_seq > start and event_seq <= last_seq and open
                         and created_at < outbox.expiry_cutoff(subscription, for_customers));
     if cardinality(letters) > 0 then
         perform outbox.borrow_lanes();
-        update outbox.dead set error_code = 'EXPIRED', error = concat('expired as a dead letter: ', error)
+        update outbox.dead
+        set error_code = case when error_code = unjudged then unjudged else 'EXPIRED' end,
+            error = concat('expired as a dead letter: ', error)
         where id = any(letters) and open;
         perform outbox.discard_letters(letters);
     end if;
@@ -78,6 +85,9 @@ create function outbox.abandoned(retention interval)
 returns table (id uuid, name text, tenant text, is_disabled boolean, seconds double precision) language sql stable as $$
     select id, name, tenant, auto_disabled_at is not null, date_part('epoch', now() - oldest)
     from outbox.subscriptions,
-    lateral (select min(due) from outbox.pending where subscription = number and due is not null) q (oldest)
+    lateral (select least(
+        (select min(due) from outbox.pending where subscription = number and due is not null),
+        (select created_at from outbox.dead where subscription = number and open order by id limit 1)
+    )) q (oldest)
     where not active and oldest < now() - retention order by oldest
 $$;

@@ -29,7 +29,8 @@ begin
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, held_until, rate_limit, max_in_flight, active and needs <@ request.abilities as served
+            select version, probe_at, held_until, rate_limit, max_in_flight,
+                   active and needs <@ request.abilities and number <> all(array(select * from outbox.being_recovered())) as served
             from outbox.subscriptions, outbox.hold_of(number) where number = w.subscription offset 0
         ) s on true
         left join lateral (

@@ -163,11 +163,3 @@ begin
     end loop;
     return done;
 end $$;
-
-create procedure outbox.recover(seqs bigint[], target integer, inout done integer = null) language plpgsql as $$
-begin
-    call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
-    done := outbox.recover_some(seqs, target);
-    commit;
-end $$;

@@ -95,7 +95,7 @@ declare
     end;
 begin
     if not outbox.is_tenants_change() then
-        if new.auto_disabled_at is not distinct from old.auto_disabled_at then -- or else a relay did it
+        if new.auto_disabled_at is null or new.auto_disabled_at = old.auto_disabled_at then -- or else a relay did it
             new.operator_limits := jsonb_strip_nulls(new.operator_limits || jsonb_build_object(setting, amount));
         end if;
     elsif most is not null and (amount <= most) is not true then

@@ -44,7 +44,8 @@ select event_seq, subscription from (
     order by d.event_seq desc, d.subscription desc limit (select null::bigint)
 ) candidate
 where (select true from outbox.subscriptions where number = subscription)
-  and (%(scope)s::text is null or (select outbox.is_for_tenants(type, id) from outbox.events where seq = event_seq))
+  and (%(scope)s::text is null or (select outbox.is_for_tenants(type, id) and (deliver_at > now()) is not true
+                                   from outbox.events where seq = event_seq))
   and (not %(exact)s or {status} = (select status from outbox.delivery_states state
                                     where (state.event_seq, state.subscription) = (candidate.event_seq, candidate.subscription)))
 order by event_seq desc, subscription desc limit %(limit)s;
@@ -83,8 +84,10 @@ select coalesce(
 from outbox.events where seq = %(seq)s;
 
 -- name: selection
--- What `recover` sends again: the dead letters, and what has expired.
+-- What `recover` sends again: the dead letters, and what has expired. Not those that no filter
+-- has judged, since they may not be meant for this subscription.
 select event_seq from outbox.dead where subscription = %(number)s and open and created_at >= %(since)s
+   and error_code <> 'FILTER_UNREADABLE_PAYLOAD'
 union all
 select distinct event_seq from outbox.dead d left join outbox.events e on e.seq = event_seq
 where subscription = %(number)s and error_code = 'EXPIRED' and discarded_at >= %(since)s and ({own}) and (
@@ -102,5 +105,5 @@ select array(select event_seq from ({selection}) chosen where event_seq > %(afte
 -- name: resend
 call outbox.resend(%(slice)s::bigint[], %(number)s::integer, %(new_ids)s);
 
--- name: recover
-call outbox.recover(%(slice)s::bigint[], %(number)s::integer);
+-- name: run_errand
+call outbox.run_errand(%(number)s::integer);

@@ -15,7 +15,8 @@ seq in (select event_seq from ({source}) d
 -- name: candidates
 -- {among} is the condition above, or `true`.
 select seq, id, type, key, tenant, idempotency_key from outbox.events
-where (%(scope)s::text is null or tenant = %(scope)s) and seq < %(before)s and outbox.is_of_type(type, %(type)s)
+where (%(scope)s::text is null or (tenant = %(scope)s and (deliver_at > now()) is not true))
+  and seq < %(before)s and outbox.is_of_type(type, %(type)s)
   and (%(seqs)s::bigint[] is null or seq = any(%(seqs)s::bigint[]))
   and (%(key)s::text is null or key = %(key)s) and (%(tenant)s::text is null or tenant = %(tenant)s)
   and (%(since)s::timestamptz is null or created_at >= %(since)s) and (%(until)s::timestamptz is null or created_at < %(until)s)

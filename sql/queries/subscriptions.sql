@@ -3,7 +3,7 @@
 -- name: find
 -- An operator's own subscription comes before its customers' of the same name, unless `owner` picks one of those.
 select id, number, name, url, secret, signing, secret_is_text, old_secrets, headers, options, oauth2, client_key_ref, tenant,
-       self_service, operator_limits, auto_disabled_at
+       self_service, operator_limits, auto_disabled_at, applied
 from outbox.subscriptions
 where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
 order by id = %(id)s desc nulls last, (self_service and tenant = %(owner)s) is true desc, self_service,

@@ -238,3 +238,48 @@ def test_recovered_deliveries_go_ahead_of_those_that_wait(outbox, receiver, is_i
     gate.open()
     outbox.deliver()
     assert data_of(receiver.requests) == ([3, 1, 2, 4] if is_in_flight else [1, 2, 3, 4])
+
+
+def test_nothing_is_sent_until_all_of_a_recovery_is_queued(outbox, receiver):
+    outbox.admin.event_types.publish("*")
+    outbox.tenant("t").subscriptions.add(receiver.url, name="s")
+    outbox.emit_many([[key, "old"] for key in range(250)], key=lambda p: p[0], tenant="t")
+    outbox.route()
+    outbox.db.execute("update outbox.pending set queued_at = now() - interval '2h'")
+    outbox.db.execute("call outbox.expire('1h', 0)")
+    outbox.emit_many([[key, "new"] for key in range(250)], key=lambda p: p[0], tenant="t")
+    outbox.route()
+    with outbox.db.transaction():
+        theirs = Admin(connection=outbox.db, tenant="t").subscriptions
+        assert theirs.recover("s", since="1h") == 250
+    outbox.db.execute("call outbox.run_errand()")
+    assert outbox.count("outbox.errands") == 1
+    assert outbox.claim() == []
+    outbox.deliver()
+    assert len(receiver.requests) == 500
+    assert set(dict(data_of(receiver.requests)).values()) == {"new"}
+
+
+@pytest.mark.parametrize("state", ["dead", "expired while dead", "expired while pending"])
+def test_recovering_skips_what_the_filter_could_not_judge(outbox, state):
+    outbox.subscribe(name="eu", filter={"region": "eu"})
+    outbox.emit({"region": "us", "note": "\0"})
+    outbox.route() if state == "expired while pending" else outbox.deliver()
+    if state != "dead":
+        outbox.admin.subscriptions.update("eu", expire_after="1h")
+        outbox.db.execute("update outbox.pending set queued_at = now() - interval '2h'")
+        outbox.db.execute("update outbox.dead set created_at = now() - interval '2h'")
+        outbox.db.execute("call outbox.expire(null, 0)")
+        assert len(outbox.admin.deliveries.list(status="discarded")) == 1
+    assert outbox.admin.subscriptions.recover("eu", since="1d") == 0
+
+
+def test_an_abandoned_endpoint_with_only_dead_letters_is_named(outbox, receiver):
+    receiver.respond = 500
+    outbox.subscribe(name="s", max_attempts=1, hold_on_dead_letter=True)
+    outbox.emit_many(range(3), key=lambda _: "k")
+    outbox.deliver()
+    outbox.admin.subscriptions.pause("s")
+    outbox.db.execute("update outbox.dead set created_at = now() - interval '8d'")
+    findings = [f["detail"] for f in outbox.admin.doctor() if f["check"] == "abandoned"]
+    assert findings == ["s is paused, and its queue of 8d holds back pruning"]

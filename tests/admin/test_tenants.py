@@ -1,3 +1,5 @@
+from datetime import UTC, datetime, timedelta
+
 import pytest
 import trustme
 
@@ -189,6 +191,58 @@ def test_a_bare_name_never_changes_a_customers_subscription(outbox, receiver):
             call("audit")
     with pytest.raises(InvalidInput, match="cannot act for another"):
         outbox.tenant("b").subscriptions.remove("audit", tenant="a")
+
+
+def test_a_mistyped_name_of_a_customers_does_not_give_it_the_operators(outbox, receiver):
+    ours, operator = outbox.subscribe(name="billing", tenant="*"), outbox.admin.subscriptions
+    outbox.tenant("acme").subscriptions.add(receiver.url, name="Billing")
+    for change in ({"url": "https://acme.test"}, {"self_service": False}):
+        with pytest.raises(InvalidInput, match="'acme' has no subscription 'billing'"):
+            operator.update("billing", tenant="acme", **change)
+    assert operator.show("billing")["tenant"] == "*"
+    assert operator.update(ours["id"], tenant="globex", timeout="1s")["tenant"] == "globex"
+
+
+@pytest.mark.parametrize("self_service", [False, True])
+def test_recovering_does_not_undo_the_pause_of_a_disabled_one(outbox, receiver, self_service):
+    receiver.respond, operator = 410, outbox.admin.subscriptions
+    outbox.subscribe(name="s", tenant="acme", self_service=self_service)
+    outbox.emit(tenant="acme")
+    outbox.ok("run", "--drain")
+    assert operator.pause("s")["health"] == "paused"
+    operator.recover("s", since="1h")
+    shown = operator.show("s")
+    assert (shown["active"], "active" in shown["operator_limits"]) == (False, self_service)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"headers": {f"H{n}": "1" for n in range(101)}},
+        {"headers": {"H": "1" * 70_000}},
+        {"retry_schedule": ["1s"] * 101},
+        {"pinned_cert_sha256": ["0" * 64] * 101},
+        {"event_types": ["order.paid"] * 1001},
+        {"secret": "s" * 70_000},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_tenants_settings_cannot_be_so_large_that_they_slow_the_relay(outbox, setting):
+    with pytest.raises(InvalidInput, match=f"{next(iter(setting))}: must "):
+        outbox.tenant("acme").subscriptions.add("https://acme.test", **setting)
+
+
+def test_a_tenant_does_not_see_an_event_before_its_time(outbox, receiver):
+    acme, tomorrow = outbox.tenant("acme"), datetime.now(UTC) + timedelta(days=1)
+    acme.subscriptions.add(receiver.url, name="s")
+    early = outbox.emit(tenant="acme", deliver_at=tomorrow)
+    due = outbox.emit(tenant="acme", deliver_at=datetime.now(UTC))
+    outbox.route()
+    assert [e["id"] for e in acme.events.search()] == [due]
+    assert [d["event_id"] for d in acme.deliveries.list()] == [due]
+    with pytest.raises(NotFound):
+        acme.deliveries.show(early, "s")
+    assert len(outbox.admin.deliveries.list()) == 2
 
 
 def test_a_tenant_resumes_what_a_relay_has_disabled(outbox, receiver):

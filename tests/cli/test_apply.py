@@ -169,3 +169,20 @@ def test_a_mistake_is_named_with_its_entry_and_field_and_changes_nothing(outbox,
         with pytest.raises(InvalidInput, match=said):
             apply(text, prune=True)
     assert state(outbox) == ([], [])
+
+
+def test_an_empty_variable_does_not_clear_a_setting(monkeypatch):
+    monkeypatch.setenv("PIN", "")
+    with pytest.raises(InvalidInput, match=r"pinned_cert_sha256: \$\{PIN\} is empty"):
+        read_manifest("subscriptions:\n- name: a\n  pinned_cert_sha256: ${PIN}")
+
+
+def test_an_entry_for_a_customer_leaves_the_operators_namesake_alone_and_keeps_its_name(outbox):
+    ours = outbox.subscribe(name="feed", tenant="*")
+    entry = {"name": "feed", "url": "https://acme.test", "tenant": "acme", "self_service": True}
+    outbox.admin.apply({"event_types": ["*"], "subscriptions": [entry]})
+    assert outbox.admin.subscriptions.show(ours["id"])["tenant"] == "*"
+    theirs = outbox.tenant("acme").subscriptions
+    assert theirs.update("feed", name="feed", description="Ours")["description"] == "Ours"
+    with pytest.raises(InvalidInput, match="cannot change the name"):
+        theirs.update("feed", name="other")

@@ -12,7 +12,7 @@ from tests.support.outbox import ROOT, data_at, data_of, http
 from tests.support.web import serving
 from tests.upgrades.databases import ALL_VERSIONS, dump_schema, psql, run
 
-PORTAL_TOKEN = "obx_fdadad15.4ThUbxFt9VsTZuzB8DoISXB2M15gjxAxFvm_4hM"
+PORTAL_TOKEN = "obx_fdadad15.wq5YzI8HWBGzkbrDGL2zSTzltiKD28DPm8nw_TI"
 
 
 def restore(outbox, postgres, version):

@@ -477,7 +477,11 @@ begin
     commit;
 end $$;
 
-create or replace procedure outbox.run_errand(inout more boolean = null) language plpgsql as $$
+create or replace function outbox.being_recovered() returns table (subscription integer) language sql stable as $$
+    select subscription from outbox.errands where operation = 'recover'
+$$;
+
+create or replace procedure outbox.run_errand(target integer = null, inout more boolean = null) language plpgsql as $$
 declare
     errand outbox.errands;
     seqs bigint[];
@@ -485,7 +489,8 @@ declare
 begin
     call outbox.begin_read_committed();
     update outbox.errands set tried_at = clock_timestamp()
-    where id = (select id from outbox.errands order by tried_at nulls first, id limit 1 for update skip locked)
+    where id = (select id from outbox.errands where target is null or subscription = target
+                order by tried_at nulls first, id limit 1 for update skip locked)
     returning * into errand;
     more := found;
     commit;
@@ -538,6 +543,7 @@ return (select now() - coalesce(expire_after, case when self_service then for_cu
 create or replace procedure outbox.expire(for_customers interval, inout after_seq bigint) language plpgsql as $$
 declare
     start constant bigint := after_seq;
+    unjudged constant text := 'FILTER_UNREADABLE_PAYLOAD'; -- stays, so that no recovery sends it
     last_seq bigint;
     letters bigint[];
 begin
@@ -553,13 +559,19 @@ begin
     last_seq := coalesce(after_seq, outbox.next_event_seq());
     if cardinality(outbox.expired(start, last_seq, for_customers)) > 0 then
         perform outbox.borrow_lanes();
-        perform outbox.give_up(outbox.expired(start, last_seq, for_customers), 'EXPIRED', 'expired before it could be delivered');
+        perform outbox.give_up(array_agg(d), case when p.unreadable then unjudged else 'EXPIRED' end,
+                               'expired before it could be delivered')
+        from unnest(outbox.expired(start, last_seq, for_customers)) d,
+        lateral (select unreadable from outbox.pending where event_seq = d.event_seq and subscription = d.subscription offset 0) p
+        group by p.unreadable;
     end if;
     letters := array(select id from outbox.dead where event_seq > start and event_seq <= last_seq and open
                         and created_at < outbox.expiry_cutoff(subscription, for_customers));
     if cardinality(letters) > 0 then
         perform outbox.borrow_lanes();
-        update outbox.dead set error_code = 'EXPIRED', error = concat('expired as a dead letter: ', error)
+        update outbox.dead
+        set error_code = case when error_code = unjudged then unjudged else 'EXPIRED' end,
+            error = concat('expired as a dead letter: ', error)
         where id = any(letters) and open;
         perform outbox.discard_letters(letters);
     end if;
@@ -570,7 +582,10 @@ create or replace function outbox.abandoned(retention interval)
 returns table (id uuid, name text, tenant text, is_disabled boolean, seconds double precision) language sql stable as $$
     select id, name, tenant, auto_disabled_at is not null, date_part('epoch', now() - oldest)
     from outbox.subscriptions,
-    lateral (select min(due) from outbox.pending where subscription = number and due is not null) q (oldest)
+    lateral (select least(
+        (select min(due) from outbox.pending where subscription = number and due is not null),
+        (select created_at from outbox.dead where subscription = number and open order by id limit 1)
+    )) q (oldest)
     where not active and oldest < now() - retention order by oldest
 $$;
 
@@ -1089,14 +1104,6 @@ begin
         end if;
     end loop;
     return done;
-end $$;
-
-create or replace procedure outbox.recover(seqs bigint[], target integer, inout done integer = null) language plpgsql as $$
-begin
-    call outbox.begin_read_committed();
-    perform outbox.borrow_lanes();
-    done := outbox.recover_some(seqs, target);
-    commit;
 end $$;
 
 create or replace function outbox.forget_namesakes(seqs bigint[]) returns void language plpgsql as $$
@@ -1719,7 +1726,7 @@ declare
     end;
 begin
     if not outbox.is_tenants_change() then
-        if new.auto_disabled_at is not distinct from old.auto_disabled_at then -- or else a relay did it
+        if new.auto_disabled_at is null or new.auto_disabled_at = old.auto_disabled_at then -- or else a relay did it
             new.operator_limits := jsonb_strip_nulls(new.operator_limits || jsonb_build_object(setting, amount));
         end if;
     elsif most is not null and (amount <= most) is not true then
@@ -2578,6 +2585,7 @@ begin
         lateral (select *, s as whole from outbox.subscriptions s, outbox.hold_of(number)
                  where number = w.subscription offset 0) s
         where w.count > 0 and s.active and s.needs <@ request.abilities and (held_until > now()) is not true
+          and s.number <> all(array(select * from outbox.being_recovered()))
     loop
         if want.limited then
             continue when not outbox.take_throttle(want.s, request);
@@ -2692,7 +2700,8 @@ begin
         )::outbox.prospect
         from unnest(wants) w
         left join lateral (
-            select version, probe_at, held_until, rate_limit, max_in_flight, active and needs <@ request.abilities as served
+            select version, probe_at, held_until, rate_limit, max_in_flight,
+                   active and needs <@ request.abilities and number <> all(array(select * from outbox.being_recovered())) as served
             from outbox.subscriptions, outbox.hold_of(number) where number = w.subscription offset 0
         ) s on true
         left join lateral (
