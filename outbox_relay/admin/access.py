@@ -160,12 +160,13 @@ class Session:
     ) -> int:
         """An application's transaction must not hold the queue's locks, so it leaves an errand.
 
-        So does an action that has no query of its own.
+        So does a recovery, since errands are what holds its subscription until all is queued.
         """
-        query = queries.get(action)
-        if self.is_borrowed or not query:
+        if self.is_borrowed or action == "recover":
             query = load_queries("borrowing")["add_errand"]
             parameters = {"number": None, "new_ids": None, **parameters, "operation": action}
+        else:
+            query = queries[action]
         done, most = 0, _SLICE_OF_A_TENANT if self.is_for_tenant else len(members)
         while members:
             result = self.patiently(partial(self.row, query, **parameters, slice=members[:most]))

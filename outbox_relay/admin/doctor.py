@@ -121,9 +121,11 @@ def _event_types(session: Session) -> Problems:
 
 
 def _pause(session: Session) -> Problems:
-    if count := session.row(_SQL["paused_with_all"])["count"]:
+    pause = session.row(_SQL["paused_with_all"])
+    if pause["count"] or pause["is_in_force"]:
+        more = ", and new ones start paused too" if pause["is_in_force"] else ""
         yield (
-            f"a pause of all subscriptions still holds {count:,}, so new ones start paused too",
+            f"a pause of all subscriptions still holds {pause['count']:,}{more}",
             "resume them all when you are ready",
         )
 

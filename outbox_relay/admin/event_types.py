@@ -6,7 +6,7 @@ from typing import Any
 
 from psycopg.types.json import Json
 
-from outbox_relay.admin.access import Access, Session
+from outbox_relay.admin.access import Access, Row, Session
 from outbox_relay.admin.arguments import naming
 from outbox_relay.admin.records import EventType, SubscriptionName
 from outbox_relay.db.queries import load_queries
@@ -16,7 +16,6 @@ from outbox_relay.values.labels import label_text
 
 _SQL = load_queries("event_types")
 _MOST_NAMED = 20
-_QUEUED = "their deliveries and dead letters of the types that are then unpublished"
 
 
 class _Undo(Exception):
@@ -76,12 +75,13 @@ class EventTypes:
                     wider = session.row(_SQL["covering"], name=name)["name"]
                     hint = f"; it is published as part of {wider!r}" if wider else ""
                     raise NotFound(f"no event type is published under the name {name!r}{hint}")
-                numbers = {row["subscription"] for row in session.rows(_SQL["unpublished_letters"])}
+                letters = session.rows(_SQL["unpublished_letters"])
+                numbers = {letter["subscription"] for letter in letters}
                 cut_off = session.rows(_SQL["cut_off"], name=name, with_letters=[*numbers])
                 if dry_run:
                     raise _Undo
                 if cut_off and not force:
-                    problem = f"this would cut off {_named(cut_off)}, and discard {_QUEUED}"
+                    problem = f"this would cut off {_named(cut_off)}{_losses(session, letters)}"
                     raise NeedsConsent(problem, "force", "go ahead")
             if cut_off and not dry_run:
                 _discard_unpublished(session)
@@ -98,8 +98,18 @@ def _document(name: str, value: Any) -> Json | None:
 
 def _named(subscriptions: list[SubscriptionName]) -> str:
     names = [f"{str(row['name'] or row['id'])!r} of {row['tenant']!r}" for row in subscriptions]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return _listed(names)
+
+
+def _losses(session: Session, letters: list[Row]) -> str:
+    work = session.rows(_SQL["work_to_discard"], letters=[letter["id"] for letter in letters])
+    counts = [f"{row['count']:,} of {row['type']}" for row in work]
+    return f", and discard their deliveries and dead letters: {_listed(counts)}" if work else ""
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
 
 
 def _discard_unpublished(session: Session) -> None:

@@ -81,6 +81,7 @@ class Events:
         if not all and not any(value is not None for value in selection.values()):
             problem = "no events are chosen by id, type, key, tenant or time"
             raise NeedsConsent(problem, "all", "choose every one")
+        selection["is_erasure"] = False
         if self._access.scope is not None and subscription is None:
             raise InvalidInput("a tenant must name the subscription to replay to")
         with self._access.session() as session:
@@ -105,7 +106,7 @@ class Events:
 
         A tenant's erasure hides them at once, and leaves the operator's deliveries to finish.
         """
-        selection = _selection(ids, None, key, tenant, None, None)
+        selection = _selection(ids, None, key, tenant, None, None) | {"is_erasure": True}
         if ids is None and key is None and tenant is None:
             raise InvalidInput("choose the events to erase by id, tenant or key")
         with self._access.session() as session:

@@ -16,7 +16,7 @@ from outbox_relay.admin.deliveries import resend_given_up
 from outbox_relay.admin.records import Subscription, TestResult
 from outbox_relay.admin.subscription_search import Filters, read_subscriptions, selection
 from outbox_relay.db.queries import load_queries, with_columns
-from outbox_relay.errors import InvalidInput, NeedsConsent
+from outbox_relay.errors import InvalidInput, NeedsConsent, NotFound
 from outbox_relay.subscriptions.keeping import NOTHING_STORED, with_kept_values
 from outbox_relay.subscriptions.keyring import is_sealed
 from outbox_relay.subscriptions.model import ChangedSettings, NewSettings
@@ -303,7 +303,16 @@ def _check_options(session: Session, row: Row) -> None:
 def _find_for_change(session: Session, reference: str | UUID, tenant: Label | None) -> Row:
     if tenant is None:
         return session.find_for_change(reference, None)
-    return session.as_tenant(label_text("tenant", tenant)).find_subscription(reference)
+    owner = label_text("tenant", tenant)
+    try:
+        return session.as_tenant(owner).find_subscription(reference)
+    except NotFound:
+        if session.is_for_tenant:
+            raise
+        raise NotFound(
+            f"the tenant {owner!r} manages no subscription {str(reference)!r}; "
+            "for one of your own, leave the tenant out"
+        ) from None
 
 
 def _lock(session: Session, found: Row) -> Row:

@@ -1,6 +1,5 @@
 """A tenant's operations on subscriptions. The queries confine it to its own."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -65,7 +64,12 @@ class TenantSubscriptions(Subscriptions):
             found = found | {"oauth2": None}  # another scope or audience would be another token
         if found["url"] and change.get("url") and origin(change["url"]) != origin(found["url"]):
             change, found = dict.fromkeys(_CREDENTIALS) | change, {**found, **NOTHING_STORED}
-        return super()._complete_change(change, found)
+        if found.get("paused_with_all") and change.get("active") is False:  # now its own pause
+            limits = {n: most for n, most in found["operator_limits"].items() if n != "active"}
+            change = change | {"paused_with_all": False, "operator_limits": limits}
+        whole = super()._complete_change(change, found)
+        _check_size("headers", whole.get("headers"))  # with those that it keeps
+        return whole
 
     def _check_allowance(self, session: Session, row: Row) -> None:
         if row.get("starting_seq") is not None:
@@ -80,17 +84,19 @@ class TenantSubscriptions(Subscriptions):
         most = settings.endpoints_per_tenant
         if session.row(_SQL["count"], **EVERY_SUBSCRIPTION)["count"] >= most:
             raise InvalidInput(f"a tenant cannot have more than {most} subscriptions")
+        found = session.rows(_OF_TENANTS["take_over_limits"])
+        limits = {limit["setting"]: limit["most"] for limit in found}
+        if limits.get("max_in_flight", 0) > SELF_SERVICE_CEILING:
+            del limits["max_in_flight"]  # that was a favour to one subscription
         usual = {
             "timeout": settings.total_timeout.total_seconds(),
             "max_attempts": settings.max_attempts,
-            "max_in_flight": SELF_SERVICE_CEILING,
         }
-        limits = {
-            name: int(amount) if amount.is_integer() else amount
-            for name, amount in map(dict.values, session.rows(_OF_TENANTS["take_over_limits"]))
-            if amount < usual.get(name, math.inf)  # more than usual was a favour to that one alone
+        inherited = {
+            name: min(most, usual.get(name, most))
+            for name, most in limits.items()
+            if row.get(name) is None
         }
-        inherited = {name: amount for name, amount in limits.items() if row.get(name) is None}
         pause = {"active": False} if "active" in limits else {}
         return row | inherited | pause | {"operator_limits": limits}
 

@@ -86,7 +86,7 @@ begin
     select * into s from outbox.subscriptions where number = h.subscription and version = h.version
     for no key update skip locked;
     if not found then
-        return false;
+        return not exists (select from outbox.subscriptions where number = h.subscription and version = h.version);
     end if;
     if h.succeeded then
         if s.probe_at is not null then

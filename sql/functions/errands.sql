@@ -5,8 +5,8 @@ create function outbox.being_recovered() returns table (subscription integer) la
     select subscription from outbox.errands where operation = 'recover'
 $$;
 
--- Carries out the oldest, or the oldest for `target`, in the transaction that deletes it. `more` is
--- false when none was left.
+-- Carries out the oldest, or the oldest for `target`, in the transaction that deletes it. Recoveries
+-- go first. `more` is false when none was left.
 create procedure outbox.run_errand(target integer = null, inout more boolean = null) language plpgsql as $$
 declare
     errand outbox.errands;
@@ -17,7 +17,7 @@ begin
     -- One that meets a lock fails this call. Noted beforehand, it then goes behind the others.
     update outbox.errands set tried_at = clock_timestamp()
     where id = (select id from outbox.errands where target is null or subscription = target
-                order by tried_at nulls first, id limit 1 for update skip locked)
+                order by tried_at nulls first, operation <> 'recover', id limit 1 for update skip locked)
     returning * into errand;
     more := found;
     commit;

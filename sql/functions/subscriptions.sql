@@ -98,18 +98,26 @@ begin
     return new;
 end $$;
 
--- While a pause of all subscriptions holds any, a new one joins it. So does one that its tenant resumes.
+-- During a pause of all subscriptions, a new one joins it. So does one that its tenant resumes.
 create function outbox.stay_paused_with_all() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change()))
-        and exists (select from outbox.subscriptions where paused_with_all)
-    then
+    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change())) and exists (select from outbox.general_pause) then
         new.active := false;
         new.paused_with_all := true;
         new.operator_limits := new.operator_limits || case when new.self_service then '{"active": 0}'::jsonb else '{}' end;
     end if;
     return new;
+end $$;
+
+-- An operator may resume them one by one.
+create function outbox.end_general_pause() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if exists (select from outbox.general_pause) then
+        delete from outbox.general_pause where not exists (select from outbox.subscriptions where paused_with_all);
+    end if;
+    return null;
 end $$;
 
 create function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$

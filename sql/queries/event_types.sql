@@ -31,6 +31,13 @@ select id, name, tenant from outbox.subscriptions where self_service and number 
     union select unnest(%(with_letters)s::integer[])
 ) order by number;
 
+-- name: work_to_discard
+-- Once the name is gone: how many deliveries and dead letters there are of each type that is not published.
+select type, count(*) from outbox.events join (
+    select event_seq from outbox.violations() where rule = 'not for the tenant'
+    union all select event_seq from outbox.dead where id = any(%(letters)s::bigint[])
+) work on event_seq = seq group by type order by count(*) desc, type;
+
 -- name: wait_for_routing
 select outbox.lock_routing();
 

@@ -100,6 +100,7 @@ select d.subscription, coalesce(s.id, former.id) as subscription_id, coalesce(s.
             when s.fault is not null then 'the subscription is stopped: ' || s.fault
             when stop.reason is not null then stop.reason
             when (select held_until > now() from outbox.hold_of(s.number)) then 'the endpoint has asked for a wait, with Retry-After'
+            when s.number in (select * from outbox.being_recovered()) then 'a recovery is being queued'
             when s.probe_at is not null then 'the circuit is open after ' || s.consecutive_failures || ' failures in a row'
             when p.due > clock_timestamp() and p.put_off then 'its destination has asked to try again later'
             when p.due > clock_timestamp() and (p.attempts > 0 or p.alone) then 'its retry is not due yet'
@@ -130,6 +131,7 @@ window earlier as (partition by subscription order by finished_at) order by fini
 -- name: selection
 select seq, tenant from outbox.events
 where outbox.shows_event(%(scope)s, tenant, type, id)
+  and (%(scope)s::text is null or %(is_erasure)s or (deliver_at > now()) is not true)
   and (%(ids)s::uuid[] is null or id = any(%(ids)s))
   and outbox.is_of_type(type, %(type)s)
   and (%(key)s::text is null or key = %(key)s) and (%(tenant)s::text is null or tenant = %(tenant)s)

@@ -59,7 +59,7 @@ select rule, count(*), min(event_seq) as first from outbox.violations() group by
 select name from outbox.event_types where provisional;
 
 -- name: paused_with_all
-select count(*) from outbox.subscriptions where paused_with_all;
+select count(*), exists (select from outbox.general_pause) as is_in_force from outbox.subscriptions where paused_with_all;
 
 -- name: abandoned
 select * from outbox.abandoned(%(retention)s);

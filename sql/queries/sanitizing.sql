@@ -22,6 +22,7 @@ with pending as (delete from outbox.pending returning *),
      unrouted as (delete from outbox.unrouted),
      backfills as (delete from outbox.backfills), errands as (delete from outbox.errands),
      retimed as (delete from outbox.retimed), hastenings as (delete from outbox.hastenings),
+     general_pause as (delete from outbox.general_pause),
      letters as (update outbox.dead set discarded_at = now() where open),
      passes as (delete from outbox.passes), submissions as (delete from outbox.submissions)
 delete from outbox.known_keys;

@@ -3,7 +3,7 @@
 -- name: find
 -- An operator's own subscription comes before its customers' of the same name, unless `owner` picks one of those.
 select id, number, name, url, secret, signing, secret_is_text, old_secrets, headers, options, oauth2, client_key_ref, tenant,
-       self_service, operator_limits, auto_disabled_at, applied
+       self_service, operator_limits, auto_disabled_at, applied, paused_with_all
 from outbox.subscriptions
 where outbox.shows_subscription(%(scope)s, tenant, self_service) and (id = %(id)s or name = %(name)s)
 order by id = %(id)s desc nulls last, (self_service and tenant = %(owner)s) is true desc, self_service,
@@ -147,9 +147,11 @@ select coalesce(sum(count), 0)::bigint as count from (
 ) kinds where %(cursor)s in (select outbox.candidates(coalesce(tenant, ''), type));
 
 -- name: pause_all
+with noted as (insert into outbox.general_pause default values on conflict do nothing)
 update outbox.subscriptions set active = false, paused_with_all = true where active returning number;
 
 -- name: resume_all
+with ended as (delete from outbox.general_pause)
 update outbox.subscriptions set active = true where paused_with_all returning number;
 
 -- name: last_event

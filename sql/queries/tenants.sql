@@ -29,7 +29,7 @@ with removed as (
 ), present as (
     select operator_limits, paused_with_all from outbox.subscriptions where tenant = %(scope)s and self_service
 )
-select key as setting, min(value::float8) as most
+select key as setting, to_jsonb(trim_scale(min(value::numeric))) as most
 from (select operator_limits from removed union all select operator_limits from present) others, jsonb_each_text(operator_limits)
 where key <> 'active' or (select bool_and(operator_limits ->> 'active' is not null and not paused_with_all) from present)
 group by key;

@@ -10,6 +10,8 @@ delete from outbox.hidden;
 delete from outbox.receipts;
 delete from outbox.retimed;
 delete from outbox.errands;
+delete from outbox.holds;
+delete from outbox.general_pause;
 delete from outbox.event_types;
 delete from outbox.events;
 delete from outbox.backfills;

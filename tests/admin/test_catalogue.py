@@ -147,3 +147,17 @@ def test_a_tenant_hears_only_of_its_own_subscriptions(outbox, receiver):
     assert "fraud" not in str(stories)
     outbox.admin.subscriptions.update("own", tenant="acme", self_service=False)
     assert [event["type"] for event in acme.events.search()] == ["order.paid"]
+
+
+def test_a_refused_unpublish_counts_what_it_would_discard(outbox, receiver):
+    receiver.respond = 500
+    for name in ("*", "invoice.*"):
+        outbox.admin.event_types.publish(name)
+    outbox.tenant("acme").subscriptions.add(receiver.url, name="s", max_attempts=1)
+    outbox.emit(type="user.reset", tenant="acme")
+    outbox.deliver()
+    for type in ("user.reset", "user.left", "invoice.paid"):
+        outbox.emit(type=type, tenant="acme")
+    outbox.route()
+    with pytest.raises(InvalidInput, match=r"dead letters: 2 of user\.reset, 1 of user\.left;"):
+        outbox.admin.event_types.unpublish("*")

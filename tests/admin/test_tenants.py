@@ -199,6 +199,8 @@ def test_a_mistyped_name_of_a_customers_does_not_give_it_the_operators(outbox, r
     for change in ({"url": "https://acme.test"}, {"self_service": False}):
         with pytest.raises(InvalidInput, match="'acme' has no subscription 'billing'"):
             operator.update("billing", tenant="acme", **change)
+    with pytest.raises(NotFound, match="'acme' manages no subscription 'billing'"):
+        operator.remove("billing", tenant="acme")
     assert operator.show("billing")["tenant"] == "*"
     assert operator.update(ours["id"], tenant="globex", timeout="1s")["tenant"] == "globex"
 
@@ -243,6 +245,8 @@ def test_a_tenant_does_not_see_an_event_before_its_time(outbox, receiver):
     with pytest.raises(NotFound):
         acme.deliveries.show(early, "s")
     assert len(outbox.admin.deliveries.list()) == 2
+    assert acme.events.replay(all=True, subscription="s", dry_run=True) == 1
+    assert acme.events.erase([early]) == 1
 
 
 def test_a_tenant_resumes_what_a_relay_has_disabled(outbox, receiver):
@@ -375,6 +379,49 @@ def test_a_tenant_cannot_shed_an_operators_limits_by_adding_another_subscription
     operators.update(after["id"], rate_limit=1)
     operators.remove(after["id"])
     assert theirs.add(receiver.url)["operator_limits"] == {}
+
+
+def test_a_limit_that_equals_the_default_is_inherited_too(outbox, receiver):
+    theirs = outbox.tenant("acme").subscriptions
+    outbox.admin.subscriptions.update(theirs.add(receiver.url)["id"], max_attempts=14, timeout="1h")
+    with pytest.raises(InvalidInput, match="limited to 14"):
+        theirs.add(receiver.url, max_attempts=1000)
+    assert theirs.add(receiver.url)["timeout"] == outbox.admin.settings.total_timeout
+
+
+def test_a_pause_of_all_ends_with_resume_all_or_with_the_last_resume(outbox, receiver):
+    operators, application = outbox.admin.subscriptions, outbox.connect()
+    outbox.subscribe(name="old")
+    operators.pause_all()
+    application.execute("select")
+    Admin(connection=application, **outbox.settings).subscriptions.add(receiver.url, name="late")
+    operators.resume_all()
+    application.commit()
+    assert outbox.subscribe(name="next")["active"]
+    operators.pause_all()
+    for name in ("old", "late", "next"):
+        assert not outbox.subscribe(name=f"before {name}")["active"]
+        operators.remove(f"before {name}")
+        operators.resume(name)
+    assert outbox.subscribe()["active"]
+
+
+def test_a_tenants_own_pause_during_a_pause_of_all_outlasts_it(outbox, receiver):
+    theirs = outbox.tenant("acme").subscriptions
+    theirs.add(receiver.url, name="s")
+    outbox.admin.subscriptions.pause_all()
+    theirs.pause("s")
+    assert not theirs.resume("s")["active"]
+    theirs.pause("s")
+    assert outbox.admin.subscriptions.resume_all() == 0
+    assert theirs.resume("s")["active"]
+
+
+def test_headers_that_are_kept_count_towards_their_size(outbox):
+    theirs = outbox.tenant("acme").subscriptions
+    theirs.add("https://acme.test", name="s", headers={"A": "1" * 40_000})
+    with pytest.raises(InvalidInput, match="headers: must be at most"):
+        theirs.update("s", headers={"A": "***", "B": "1" * 40_000})
 
 
 def test_a_tenant_whose_subscriptions_are_all_paused_cannot_add_one_that_sends(outbox, receiver):

@@ -12,7 +12,7 @@ from tests.support.outbox import ROOT, data_at, data_of, http
 from tests.support.web import serving
 from tests.upgrades.databases import ALL_VERSIONS, dump_schema, psql, run
 
-PORTAL_TOKEN = "obx_fdadad15.wq5YzI8HWBGzkbrDGL2zSTzltiKD28DPm8nw_TI"
+PORTAL_TOKEN = "obx_fdadad15.RxZIhJt2-0NXryvfYcRVKN7kyYyVRw6PFy6fGuc"
 
 
 def restore(outbox, postgres, version):

@@ -31,7 +31,7 @@ STATES = (
 def fail_on_bad_events(request):
     if b"hangs" in request.body:
         return hang(request)
-    return 410 if b"gone" in request.body else 500 if b"bad" in request.body else 200
+    return 410 if b"gone" in request.body else 500 if b'"bad' in request.body else 200
 
 
 def store_every_state(outbox, release, relay_url):

@@ -94,7 +94,7 @@ class Settler:
     def _follow_up(self, report: Health, is_deferred: bool) -> None:
         if is_deferred:  # the subscription's row was locked
             report.lease = None  # it was valid then, and has been settled since
-            report.hold, report.url = 0, None  # that is recorded apart from the row
+            report.hold = 0  # that is recorded apart from the row
             self._health.put_back([report])
         elif report.troubled and not self._buffer.has_failure_of(report.subscription):
             self._queues.get(report.subscription).note_failures_settled()

@@ -3,6 +3,9 @@
 -- The login roles whose transactions send no NOTIFY.
 create table outbox.quiet_roles (role name primary key);
 
+-- Has its one row from a pause of all subscriptions until the last of them is resumed.
+create table outbox.general_pause (only_row boolean primary key default true check (only_row));
+
 -- The catalogue: the types that tenants may see. A name may be a pattern.
 create table outbox.event_types (
     name text collate "C" primary key,

@@ -490,7 +490,7 @@ begin
     call outbox.begin_read_committed();
     update outbox.errands set tried_at = clock_timestamp()
     where id = (select id from outbox.errands where target is null or subscription = target
-                order by tried_at nulls first, id limit 1 for update skip locked)
+                order by tried_at nulls first, operation <> 'recover', id limit 1 for update skip locked)
     returning * into errand;
     more := found;
     commit;
@@ -1597,16 +1597,23 @@ begin
 end $$;
 
 create or replace function outbox.stay_paused_with_all() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
-    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change()))
-        and exists (select from outbox.subscriptions where paused_with_all)
-    then
+    if (tg_op = 'INSERT' or (not old.active and outbox.is_tenants_change())) and exists (select from outbox.general_pause) then
         new.active := false;
         new.paused_with_all := true;
         new.operator_limits := new.operator_limits || case when new.self_service then '{"active": 0}'::jsonb else '{}' end;
     end if;
     return new;
+end $$;
+
+create or replace function outbox.end_general_pause() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if exists (select from outbox.general_pause) then
+        delete from outbox.general_pause where not exists (select from outbox.subscriptions where paused_with_all);
+    end if;
+    return null;
 end $$;
 
 create or replace function outbox.note_removal(s outbox.subscriptions) returns void language plpgsql as $$
@@ -2029,7 +2036,7 @@ begin
     select * into s from outbox.subscriptions where number = h.subscription and version = h.version
     for no key update skip locked;
     if not found then
-        return false;
+        return not exists (select from outbox.subscriptions where number = h.subscription and version = h.version);
     end if;
     if h.succeeded then
         if s.probe_at is not null then

@@ -4,6 +4,7 @@ select outbox.set_privileges(kind || ' ' || new.oid::regclass, coalesce(new.rela
 from (values
     ('table', 'r'::"char", 'outbox.quiet_roles', 'outbox.routes'),
     ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
+    ('table', 'r', 'outbox.general_pause', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.hidden', 'outbox.pending'),
     ('table', 'r', 'outbox.hastenings', 'outbox.pending'),
     ('table', 'r', 'outbox.holds', 'outbox.pending'),
@@ -51,6 +52,9 @@ end $$;
 -- Triggers run in the order of their names, and this one must see what the others have decided.
 create trigger stay_paused_with_all before insert or update of active on outbox.subscriptions
     for each row when (new.active) execute function outbox.stay_paused_with_all();
+
+create trigger end_general_pause after update of active on outbox.subscriptions
+    for each row when (old.paused_with_all and new.active) execute function outbox.end_general_pause();
 
 create trigger end_hold after update of active on outbox.subscriptions
     for each row when (new.active) execute function outbox.end_hold();
