@@ -72,11 +72,14 @@ def test_an_endpoint_that_refuses_every_token_does_not_flood_the_server(outbox, 
 )
 def test_a_server_that_fails_or_hangs_makes_no_dead_letter(outbox, receiver, server, trouble, said):
     server.trouble = trouble
-    outbox.subscribe(name="s", oauth2=server.client, max_attempts=1, timeout="1s")
+    hangs = "time-out" in said
+    outbox.subscribe(name="s", oauth2=server.client, max_attempts=1, timeout=1 if hangs else 30)
     outbox.emit_many(range(20))
     outbox.start()
     error = wait_until(lambda: outbox.admin.subscriptions.show("s")["last_error"])
     assert said in error
+    if hangs:  # or a busy machine could make a request to the endpoint time out
+        outbox.admin.subscriptions.update("s", timeout=30)
     server.trouble = None
     outbox.wait_until_idle()
     assert (len(receiver.requests), outbox.count("outbox.dead")) == (20, 0)
