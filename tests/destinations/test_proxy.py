@@ -8,6 +8,7 @@ from aiohttp import web
 from outbox_relay import Admin, InvalidInput, Settings
 from outbox_relay.testing import RecordingReceiver
 from outbox_relay.testing.postgres import free_port
+from tests.support.oauth2 import TokenServer
 from tests.support.outbox import data_of, wait_until
 from tests.support.tinyproxy import Tinyproxy
 from tests.support.tls import TlsReceiver, client_fields
@@ -44,6 +45,14 @@ def test_http_https_mtls_and_pins_all_go_through_it(outbox, receiver, proxy, tmp
     assert not any("Proxy-Authorization" in r.headers for r in receiver.requests + secure.requests)
     errors = sorted(letter["error"][:26] for letter in outbox.admin.dead_letters.list())
     assert errors == ["cert_pin_mismatch: the ser", "the proxy could not connec"]
+
+
+def test_a_token_is_fetched_through_it(outbox, receiver, proxy):
+    with TokenServer() as server:
+        receiver.respond = server.judge
+        outbox.subscribe(name="s", oauth2=server.client)
+        assert through(outbox, proxy).subscriptions.test("s")["delivered"]
+    assert proxy.requests(f"POST {server.client['token_url']}") == len(server.forms) > 0
 
 
 @pytest.mark.parametrize("trouble", ["stopped", "frozen", "wrong password"])
