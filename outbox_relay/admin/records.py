@@ -82,7 +82,7 @@ class Delivery(TypedDict):
     error_code: str | None  # why it failed or was discarded
     next_attempt_at: datetime | None
     delivered_at: datetime | None
-    dead_letter_id: int | None
+    dead_letter_id: NotRequired[int | None]  # the portal's API leaves it out
     waiting: str | None  # why it is still pending
     history: list[Attempt]
 
@@ -165,7 +165,7 @@ class Change(TypedDict):
 
 
 class DeadLetter(TypedDict):
-    id: int
+    id: NotRequired[int]  # the portal's API leaves it out
     event_id: UUID
     type: str
     key: str | None

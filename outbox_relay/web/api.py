@@ -7,6 +7,7 @@ from fastapi.security import HTTPBearer
 
 from outbox_relay.admin import records
 from outbox_relay.web import requests as given
+from outbox_relay.web.numbering import unless_guessing
 from outbox_relay.web.paging import fetch_page, fetch_subscriptions
 from outbox_relay.web.requests import keywords
 from outbox_relay.web.responses import (
@@ -61,13 +62,13 @@ def _settings_router(for_tenants: bool) -> APIRouter:
     @own.post(
         "/subscriptions", name="subscriptions.add", response_model=Subscription, status_code=201
     )
-    def add(admin: TheAdmin, body: new) -> Json:  # type: ignore[valid-type]
+    def add(request: Request, admin: TheAdmin, body: new) -> Json:  # type: ignore[valid-type]
         """The result has `secret`, which is never shown again."""
-        return Json(admin.subscriptions.add(**keywords(body)), 201)
+        return Json(admin.subscriptions.add(**unless_guessing(request, keywords(body))), 201)
 
     @own.patch(_ONE, name="subscriptions.update", response_model=Subscription)
-    def update(admin: TheAdmin, id: str, body: change) -> Json:  # type: ignore[valid-type]
-        return Json(admin.subscriptions.update(id, **keywords(body)))
+    def update(request: Request, admin: TheAdmin, id: str, body: change) -> Json:  # type: ignore[valid-type]
+        return Json(admin.subscriptions.update(id, **unless_guessing(request, keywords(body))))
 
     return own
 
@@ -165,23 +166,25 @@ def list_dead_letters(
     request: Request, admin: TheAdmin, query: Annotated[given.DeadLetterQuery, Query()]
 ) -> Json:
     """Newest first."""
-    return Json(fetch_page(request, admin.dead_letters.list, "id", **keywords(query)))
+    filters = unless_guessing(request, keywords(query))
+    return Json(fetch_page(request, admin.dead_letters.list, "id", **filters))
 
 
 @router.post("/dead-letters/replay", name="dead_letters.replay", response_model=Count)
-def replay_dead_letters(admin: TheAdmin, body: given.DeadLetterChoice) -> Json:
+def replay_dead_letters(request: Request, admin: TheAdmin, body: given.DeadLetterChoice) -> Json:
     """Queues them again with fresh attempts."""
-    return Json({"count": admin.dead_letters.replay(**keywords(body))})
+    return Json({"count": admin.dead_letters.replay(**unless_guessing(request, keywords(body)))})
 
 
 @router.post("/dead-letters/discard", name="dead_letters.discard", response_model=Count)
-def discard_dead_letters(admin: TheAdmin, body: given.DeadLetterChoice) -> Json:
+def discard_dead_letters(request: Request, admin: TheAdmin, body: given.DeadLetterChoice) -> Json:
     """Gives up on them, which frees the keys that they hold."""
-    return Json({"count": admin.dead_letters.discard(**keywords(body))})
+    return Json({"count": admin.dead_letters.discard(**unless_guessing(request, keywords(body)))})
 
 
 @router.get("/dead-letters/{id}", name="dead_letters.show", response_model=records.DeadLetterStory)
-def show_dead_letter(admin: TheAdmin, id: str) -> Json:
+def show_dead_letter(request: Request, admin: TheAdmin, id: str) -> Json:
+    unless_guessing(request, {"ids": [id]})
     return Json(admin.dead_letters.show(id))
 
 

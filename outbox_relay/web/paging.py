@@ -1,8 +1,4 @@
-"""Pages of a list.
-
-Events and subscriptions are numbered over all tenants, so their numbers would tell a customer how
-many the others have. The portal leaves them out, and seals its cursors.
-"""
+"""Pages of a list. The portal seals its cursors, for the reason that numbering.py gives."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +11,6 @@ from outbox_relay.errors import InvalidInput
 from outbox_relay.subscriptions.keyring import CannotOpen, is_sealed
 from outbox_relay.web.site import site_of
 
-_NUMBERS = ("seq", "starting_seq", "cursor")
 _PURPOSE, _WIDTH = "cursor", 32  # padded, since its length would tell too
 
 
@@ -52,15 +47,6 @@ def fetch_subscriptions(
         "previous_cursor": _show(request, items[0]["cursor"] if items and has_earlier else None),
         "total": subscriptions.count(**given),
     }
-
-
-def without_numbers(record: dict[str, Any]) -> dict[str, Any]:
-    shown = {name: value for name, value in record.items() if name not in _NUMBERS}
-    if "items" in shown:
-        shown["items"] = [without_numbers(item) for item in shown["items"]]
-    if "event" in shown:
-        shown["event"] = without_numbers(shown["event"])
-    return shown
 
 
 def _show(request: Request, position: object) -> object:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, create_model
 from outbox_relay.admin import records
 from outbox_relay.subscriptions import model
 from outbox_relay.values.jsonable import from_json, to_json
-from outbox_relay.web.paging import without_numbers
+from outbox_relay.web.numbering import without_numbers
 from outbox_relay.web.site import site_of
 
 T = TypeVar("T")

@@ -168,6 +168,7 @@ begin
     delete from outbox.dead;
     delete from outbox.unsent;
     delete from outbox.hidden;
+    delete from outbox.erased_keys;
     delete from outbox.receipts;
     update outbox.subscriptions set starting_seq = 1 where outbox.next_event_seq() = 1 and number in (
         select number from outbox.subscriptions where starting_seq > 1 for no key update skip locked

@@ -49,12 +49,29 @@ begin
     return marked;
 end $$;
 
+create function outbox.key_digest(type text, tenant text, idempotency_key text) returns bytea language sql stable
+return sha256(convert_to(json_build_array(type, tenant, idempotency_key)::text, 'UTF8'));
+
+-- A tenant's erasure must not let a producer's repeat reach the operator's subscriptions again.
+-- After the insert, which has waited for any erasure that was under way.
+create function outbox.drop_erased_repeat() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+begin
+    if exists (select from outbox.erased_keys where digest = outbox.key_digest(new.type, new.tenant, new.idempotency_key)) then
+        delete from outbox.events where seq = new.seq;
+    end if;
+    return null;
+end $$;
+
 -- Deletes those of the erased events that have finished. The caller holds the routing lock.
 create function outbox.delete_erased(seqs bigint[]) returns integer language plpgsql as $$
 declare
     finished constant bigint[] := outbox.finished(seqs, 'infinity');
     notices constant bigint[] := outbox.notices_about(finished);
 begin
+    insert into outbox.erased_keys (digest)
+    select outbox.key_digest(type, tenant, idempotency_key) from outbox.events
+    where seq = any(finished) and idempotency_key is not null on conflict do nothing;
     perform outbox.mark_erased(notices); -- they may have deliveries of their own to finish
     return outbox.delete_events(finished || outbox.finished(notices, 'infinity'));
 end $$;

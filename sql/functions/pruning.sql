@@ -79,6 +79,7 @@ create procedure outbox.prune(retention interval, inout after_seq bigint, inout 
 language plpgsql as $$
 begin
     call outbox.begin_read_committed();
+    delete from outbox.erased_keys where after_seq = 0 and erased_at < now() - retention;
     select * into after_seq, pruned from outbox.prune_slice(retention, after_seq);
     commit;
 end $$;

@@ -83,7 +83,7 @@ select coalesce(
        case when not %(self_service)s then metadata::text end as metadata
 from outbox.events where seq = %(seq)s;
 
--- name: selection
+-- name: given_up_since
 -- What `recover` sends again: the dead letters, and what has expired. Not those that no filter
 -- has judged, since they may not be meant for this subscription.
 select event_seq from outbox.dead where subscription = %(number)s and open and created_at >= %(since)s
@@ -94,6 +94,11 @@ where subscription = %(number)s and error_code = 'EXPIRED' and discarded_at >= %
     select error_code = 'EXPIRED' from outbox.delivery_states state
     where (state.event_seq, state.subscription) = (d.event_seq, d.subscription)
 );
+
+-- name: selection
+select event_seq from ({given_up_since}) given_up
+where (select outbox.may_receive(s.tenant, s.self_service, e.tenant, e.type, e.id)
+       from outbox.subscriptions s, outbox.events e where s.number = %(number)s and e.seq = event_seq);
 
 -- name: count
 select count(*) as total, max(event_seq) as last from ({selection}) chosen;

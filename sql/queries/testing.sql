@@ -7,6 +7,7 @@ delete from outbox.attempt_log;
 delete from outbox.dead;
 delete from outbox.unsent;
 delete from outbox.hidden;
+delete from outbox.erased_keys;
 delete from outbox.receipts;
 delete from outbox.retimed;
 delete from outbox.errands;

@@ -130,7 +130,7 @@ def test_what_is_routed_as_the_tenant_changes_is_not_sent(outbox, receiver):
     assert receiver.requests == []
     letters = outbox.admin.dead_letters
     assert [letter["error_code"] for letter in letters.list()] == ["WRONG_TENANT"] * 2
-    assert letters.replay(all=True) == 0
+    assert letters.replay(all=True) == outbox.admin.subscriptions.recover("s", since="1h") == 0
     outbox.admin.subscriptions.update("s", tenant="globex")
     assert letters.replay(all=True) == 2
 
@@ -451,3 +451,18 @@ def test_nothing_starts_sending_between_pause_all_and_resume_all(outbox, receive
     assert operators.resume_all() == 3
     assert [row["name"] for row in operators.list() if not row["active"]] == ["off"]
     assert theirs.add(receiver.url)["active"]
+
+
+def test_a_tenants_erasure_does_not_let_a_repeat_through(outbox, receiver):
+    outbox.subscribe(tenant="*")
+    first = outbox.emit("first", tenant="acme", idempotency_key="credit-77")
+    outbox.deliver()
+    assert outbox.tenant("acme").events.erase([first]) == 1
+    assert outbox.count("outbox.events") == 0
+    outbox.emit("repeat", tenant="acme", idempotency_key="credit-77")
+    outbox.emit("another's", tenant="globex", idempotency_key="credit-77")
+    outbox.deliver()
+    outbox.admin.prune("0")
+    outbox.emit("after the retention time", tenant="acme", idempotency_key="credit-77")
+    outbox.deliver()
+    assert data_at(receiver, "/") == ["first", "another's", "after the retention time"]

@@ -12,7 +12,7 @@ from tests.support.outbox import ROOT, data_at, data_of, http
 from tests.support.web import serving
 from tests.upgrades.databases import ALL_VERSIONS, dump_schema, psql, run
 
-PORTAL_TOKEN = "obx_fdadad15.RxZIhJt2-0NXryvfYcRVKN7kyYyVRw6PFy6fGuc"
+PORTAL_TOKEN = "obx_fdadad15.06igdPXqIykS468pQvDRqkaxav4mbkdDyfkDQs8"
 
 
 def restore(outbox, postgres, version):

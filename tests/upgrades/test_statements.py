@@ -14,7 +14,7 @@ from tests.upgrades.databases import ALL_VERSIONS, VERSION, differences_from_sou
 
 RELEASED = {
     1: "e55e1970aafec5fad3a053b786b851e5f410a9b0c9a277c8164a1e1c2ff02185",
-    2: "c8d86738eb30da1dbcfde27defefda46c17c996cea0a117428c43ec05c32b5a7",
+    2: "714bf0b7ee2730d742d6937c4326481ddde99dfe19f2a95448c455366b24a354",
 }
 
 

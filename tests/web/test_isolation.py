@@ -146,6 +146,7 @@ def test_no_portal_route_reveals_or_changes_what_is_not_the_tenants(outbox, fore
 def test_the_portal_shows_no_number_that_counts_other_tenants_events(outbox, receiver, portal):
     outbox.db.execute("alter table outbox.events alter seq restart with 7654300")
     outbox.db.execute("select setval('outbox.subscription_numbers', 7654300)")
+    outbox.db.execute("alter table outbox.dead alter id restart with 7654300")
     outbox.admin.event_types.publish("*")
     receiver.respond, acme = 500, outbox.tenant("acme")
     for name in "abc":
@@ -172,6 +173,18 @@ def test_the_portal_shows_no_number_that_counts_other_tenants_events(outbox, rec
         for path in ("subscriptions/a", "deliveries", f"deliveries/{event_id}/a"):
             get(f"/{path}"), get(f"/api/{path}")
         get(f"/api/events/{event_id}"), get(f"/api/dead-letters/{event_id}")
+        assert len(get("/api/dead-letters").json()["items"]) == 50
+        for guess in (
+            client.get("/api/dead-letters/7654300"),
+            client.get("/api/dead-letters?through=7654300"),
+            client.patch("/api/subscriptions/a", json={"starting_seq": 7654310}),
+            client.post("/api/subscriptions", json={"url": receiver.url, "starting_seq": 7654310}),
+            client.post("/api/dead-letters/replay", json={"ids": [7654300], "dry_run": True}),
+            client.post("/api/dead-letters/discard", json={"ids": [7654300], "dry_run": True}),
+        ):
+            assert guess.status_code == 400
+        chosen = {"ids": [str(event_id)], "subscription": "a"}
+        assert client.post("/api/dead-letters/replay", json=chosen).json() == {"count": 1}
         older = re.search(r'rel="next" href="([^"]+)"', get("/deliveries").text)[1]
         assert str(event_id) in client.get(httpx.URL("/deliveries").join(older)).text
 

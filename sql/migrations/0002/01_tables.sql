@@ -27,6 +27,11 @@ create table outbox.hidden (
 
 create index hidden_erased on outbox.hidden (event_seq) where erased;
 
+-- Digests of the idempotency keys of events that tenants have erased, which still stop a repeat.
+create table outbox.erased_keys (digest bytea primary key, erased_at timestamptz not null default now());
+
+create index erased_keys_by_age on outbox.erased_keys (erased_at);
+
 -- Version 1 did not record who added a subscription, and let a tenant manage all of its webhooks.
 create function outbox.was_self_service(s outbox.subscriptions) returns boolean language sql immutable
 return starts_with(s.url, 'http') and coalesce(s.tenant, '*') <> '*';

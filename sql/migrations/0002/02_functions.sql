@@ -384,6 +384,7 @@ begin
     delete from outbox.dead;
     delete from outbox.unsent;
     delete from outbox.hidden;
+    delete from outbox.erased_keys;
     delete from outbox.receipts;
     update outbox.subscriptions set starting_seq = 1 where outbox.next_event_seq() = 1 and number in (
         select number from outbox.subscriptions where starting_seq > 1 for no key update skip locked
@@ -438,11 +439,26 @@ begin
     return marked;
 end $$;
 
+create or replace function outbox.key_digest(type text, tenant text, idempotency_key text) returns bytea language sql stable
+return sha256(convert_to(json_build_array(type, tenant, idempotency_key)::text, 'UTF8'));
+
+create or replace function outbox.drop_erased_repeat() returns trigger
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off as $$
+begin
+    if exists (select from outbox.erased_keys where digest = outbox.key_digest(new.type, new.tenant, new.idempotency_key)) then
+        delete from outbox.events where seq = new.seq;
+    end if;
+    return null;
+end $$;
+
 create or replace function outbox.delete_erased(seqs bigint[]) returns integer language plpgsql as $$
 declare
     finished constant bigint[] := outbox.finished(seqs, 'infinity');
     notices constant bigint[] := outbox.notices_about(finished);
 begin
+    insert into outbox.erased_keys (digest)
+    select outbox.key_digest(type, tenant, idempotency_key) from outbox.events
+    where seq = any(finished) and idempotency_key is not null on conflict do nothing;
     perform outbox.mark_erased(notices); -- they may have deliveries of their own to finish
     return outbox.delete_events(finished || outbox.finished(notices, 'infinity'));
 end $$;
@@ -1038,6 +1054,7 @@ create or replace procedure outbox.prune(retention interval, inout after_seq big
 language plpgsql as $$
 begin
     call outbox.begin_read_committed();
+    delete from outbox.erased_keys where after_seq = 0 and erased_at < now() - retention;
     select * into after_seq, pruned from outbox.prune_slice(retention, after_seq);
     commit;
 end $$;

@@ -6,6 +6,7 @@ from (values
     ('table', 'r', 'outbox.event_types', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.general_pause', 'outbox.subscriptions'),
     ('table', 'r', 'outbox.hidden', 'outbox.pending'),
+    ('table', 'r', 'outbox.erased_keys', 'outbox.pending'),
     ('table', 'r', 'outbox.hastenings', 'outbox.pending'),
     ('table', 'r', 'outbox.holds', 'outbox.pending'),
     ('table', 'r', 'outbox.receipts', 'outbox.pending'),
@@ -69,6 +70,9 @@ create trigger refuse_changed_event before update on outbox.events for each row
     when ((new.seq, new.id, new.type, new.key, new.tenant, new.deliver_at)
           is distinct from (old.seq, old.id, old.type, old.key, old.tenant, old.deliver_at))
     execute function outbox.refuse_changed_event();
+
+create trigger drop_erased_repeat after insert on outbox.events
+    for each row when (new.idempotency_key is not null) execute function outbox.drop_erased_repeat();
 
 create trigger forget_all_events after truncate on outbox.events execute function outbox.forget_all_events();
 
